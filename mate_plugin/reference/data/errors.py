@@ -1,0 +1,18 @@
+"""The error for data that cannot be used."""
+
+from mate_plugin.reference.data.tree import Node
+
+
+class DataError(ValueError):
+    """A data set cannot be read. The message names the file or class, and the cure."""
+
+
+def unreadable(file: Node, kind: str, cause: Exception) -> DataError:
+    """Explain why a downloaded `file` did not parse as `kind`."""
+    with file.open("rb") as stream:
+        is_web_page = stream.read(256).lstrip().startswith(b"<")
+    if is_web_page:
+        return DataError(
+            f"{file} is a web page, not {kind}: a failed download left it. Download it again."
+        )
+    return DataError(f"{file} is cut short or is not {kind} ({cause}). Download or copy it again.")
