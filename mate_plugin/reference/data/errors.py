@@ -15,4 +15,5 @@ def unreadable(file: Node, kind: str, cause: Exception) -> DataError:
         return DataError(
             f"{file} is a web page, not {kind}: a failed download left it. Download it again."
         )
-    return DataError(f"{file} is cut short or is not {kind} ({cause}). Download or copy it again.")
+    brief = str(cause).partition(":\n")[0]
+    return DataError(f"{file} is cut short or is not {kind} ({brief}). Download or copy it again.")

@@ -71,7 +71,7 @@ def repeats_classes(folder: Node) -> bool:
     """Whether the splits in `folder` divide the images of each class, as for a plain classifier."""
     parts = _split_subfolders(folder).values()
     names = [{one.name for one in subfolders(part)} for part in parts]
-    return len(names) > 1 and all(one == names[0] for one in names)
+    return len(names) > 1 and all(one and one == names[0] for one in names)
 
 
 def _split_subfolders(folder: Node) -> dict[str, Node]:

@@ -1,6 +1,7 @@
 """Forms in which text files assign classes or images to the splits."""
 
 import csv
+import unicodedata
 from collections.abc import Iterator
 from functools import partial
 
@@ -45,16 +46,21 @@ class _Index:
         self.folder = folder
         self.by_folded_name: dict[str, list[Node]] = {}
         for node in nodes:
-            self.by_folded_name.setdefault(node.name.casefold(), []).append(node)
+            self.by_folded_name.setdefault(_fold(node.name), []).append(node)
 
     def find(self, name: str, where: str) -> Node:
-        alike = self.by_folded_name.get(name.casefold(), [])
+        alike = self.by_folded_name.get(_fold(name), [])
         for node in alike:
             if len(alike) == 1 or node.name == name:
                 return node
         raise DataError(
-            f"{where}: {name!r} is not in {self.folder}. Add it there, or correct or delete the line."
+            f"{where}: {name!r} is not in {self.folder}. Add it, or correct or delete the line."
         )
+
+
+def _fold(name: str) -> str:
+    """A name without the differences that typing brings: case, width, a final full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _listings(folder: Node, suffix: str) -> dict[str, Node]:
@@ -87,11 +93,11 @@ def _read_tables(images: Node, tables: dict[str, Node]) -> Catalogue:
     catalogue: dict[str, dict[str, ImageFiles]] = {split: {} for split in tables}
     for split, table in tables.items():
         for where, filename, label in _read_rows(table):
-            spelling, first_table = first_use.setdefault(label.casefold(), (label, table))
+            spelling, first_table = first_use.setdefault(_fold(label), (label, table))
             if spelling != label:
                 raise DataError(
-                    f"{where}: label {label!r} differs from {spelling!r} only in letter case. "
-                    "Spell them alike if they are one class, or rename one."
+                    f"{where}: labels {label!r} and {spelling!r} differ only in letter case or "
+                    "typography. Spell them alike if they are one class, or rename one."
                 )
             if first_table != table:
                 raise class_in_two_splits(label, first_table, table)
@@ -120,7 +126,9 @@ def _read_rows(table: Node) -> Iterator[tuple[str, str, str]]:
                 f"{where}: {line!r} does not give one file name and one label, separated by "
                 f"{separator!r} as in the header. Correct or delete the line."
             )
-        yield where, filename, label
+        if any(unicodedata.category(character) == "Cc" for character in label):
+            raise DataError(f"{where}: label {label!r} holds a control character. Delete it.")
+        yield where, filename, unicodedata.normalize("NFC", label)
 
 
 def _find_header(table: Node, lines: list[str]) -> tuple[int, str, list[str]]:
