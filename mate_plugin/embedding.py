@@ -1,0 +1,133 @@
+"""The model-aware task embedding: equations 2 and 3 of Chen et al., NeurIPS 2020."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from . import svm
+from .eager import run_exactly
+from .support import Classes, Labels, as_tasks, require_finite
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+Attention = Literal["svm", "uniform"] | Criterion
+
+
+class MATEEmbedder(nn.Module):
+    """Summarise a support set as one vector, weighting each feature by how much a model needs it.
+
+    The attention is G = c·|∂‖ω‖²/∂X| (equation 3), where ω is an SVM fitted to the features X
+    and c makes a task's G sum to d. The embedding is Σₖ Gₖ ⊙ Xₖ (equation 2). G is a constant
+    for backpropagation. Where the derivative is zero throughout, G is uniform.
+
+    It has no parameters, and needs finite features and at least two classes a task.
+
+    Args:
+        attention: `"svm"`; `"uniform"`, which gives the plain mean; or a function from one
+            task's features (n, d) and one-hot labels (n, m), both float64, to a differentiable
+            scalar that takes the place of ‖ω‖².
+        C: The SVM's bound on its dual variables.
+        epsilon: The ridge added to the SVM's kernel matrix.
+        solver: `"torch"`, or `"cvxpylayers"` for the much slower reference.
+
+    Example:
+        >>> features, labels = torch.randn(8, 10, 64), torch.arange(5).repeat(8, 2)
+        >>> MATEEmbedder()(features, labels).shape
+        torch.Size([8, 64])
+    """
+
+    def __init__(
+        self,
+        attention: Attention = "svm",
+        *,
+        C: float = 0.1,
+        epsilon: float = 1.0,
+        solver: svm.Solver = "torch",
+    ) -> None:
+        super().__init__()
+        if not callable(attention) and attention not in ("svm", "uniform"):
+            raise ValueError(
+                f'attention must be "svm", "uniform" or a function, got {attention!r}.'
+            )
+        svm.check_options(C, epsilon, solver)
+        self.C, self.epsilon, self.solver = C, epsilon, solver
+        self.kind: Attention
+        # Never a child module: its weights get no gradient, and it may hold a CvxpyLayer.
+        vars(self)["kind"] = attention
+
+    def forward(self, features: Tensor, labels: Labels) -> Tensor:
+        """The embedding (T, d) of features (T, n, d) and labels (T, n), or (d,) without T.
+
+        The result is float32, or float64 for float64 features.
+
+        Raises:
+            ValueError: The features are not finite, a task has one class or is past the size
+                limit, or the labels do not match the features.
+        """
+        return run_exactly(self._embed, features, labels)
+
+    def attention(self, features: Tensor, labels: Labels) -> Tensor:
+        """G, with the shape of `features`. It is non-negative and sums to d over a task."""
+        return run_exactly(self._attention, features, labels)
+
+    def check(self, labels: Labels, images_shape: Sequence[int]) -> None:
+        """Refuse bad labels or too large a task before any features are computed."""
+        run_exactly(self._classes, torch.as_tensor(labels), images_shape)
+
+    def _classes(self, labels: Labels, images_shape: Sequence[int]) -> Classes:
+        classes = Classes.of(labels, images_shape)
+        if self.kind == "svm":
+            svm.check_size(images_shape[-1], max(classes.counts))
+        return classes
+
+    def extra_repr(self) -> str:
+        return f"{self.kind!r}, C={self.C}, epsilon={self.epsilon}, solver={self.solver!r}"
+
+    def _embed(self, features: Tensor, labels: Labels) -> Tensor:
+        return (self._attention(features, labels) * features).sum(-2)
+
+    def _attention(self, features: Tensor, labels: Labels) -> Tensor:
+        tasks = as_tasks(features.detach(), "support features")
+        classes = self._classes(labels, features.shape[:-1])
+        if len(set(classes.counts)) > 1:
+            each = zip(features, labels, strict=True)
+            return torch.stack([self._attention(*task) for task in each])
+        size = self._sensitivity(tasks, classes).abs_()
+        totals = size.sum((1, 2), keepdim=True)
+        if not totals.all():
+            size.masked_fill_(totals == 0, 1)
+            totals = size.sum((1, 2), keepdim=True)
+        return size.mul_(tasks.shape[2] / totals).to(tasks.dtype).view(features.shape)
+
+    def _sensitivity(self, tasks: Tensor, classes: Classes) -> Tensor:
+        if self.kind == "svm" and self.solver == "torch":
+            targets = classes.one_hot(tasks)
+            return torch.bmm(*svm.margin_gradient(tasks, targets, self.C, self.epsilon))
+        require_finite(tasks, "support features")
+        if self.kind == "uniform":
+            return torch.ones_like(tasks)
+        criterion = self.kind if callable(self.kind) else self._reference_margin
+        each = zip(tasks, classes.one_hot(tasks).mT, strict=True)
+        return torch.stack([_gradient(criterion, *task) for task in each])
+
+    def _reference_margin(self, features: Tensor, one_hot: Tensor) -> Tensor:
+        weights = svm.svm_weights(
+            features[None], one_hot.T[None], self.C, self.epsilon, self.solver
+        )
+        return weights.square().sum()
+
+
+def _gradient(criterion: Criterion, features: Tensor, one_hot: Tensor) -> Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        features = features.to(torch.float64, copy=True).requires_grad_()
+        value = criterion(features, one_hot.to(torch.float64, copy=True))
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+            raise ValueError(
+                "The attention criterion must return one scalar tensor that is differentiable "
+                f"with respect to the features; it returned {value!r}."
+            )
+        (gradient,) = torch.autograd.grad(value, features)
+    if not gradient.isfinite().all():
+        raise ValueError("The attention criterion's gradient is not finite on finite features.")
+    return gradient

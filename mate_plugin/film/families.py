@@ -1,0 +1,72 @@
+"""What counts as a norm layer, and how FiLM fits on each one."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from .site import Site
+from .view import shallow_copy
+
+_CHANNELS_FIRST = (_NormBase, nn.GroupNorm)  # _NormBase: BatchNorm and InstanceNorm
+_CHANNELS_LAST = (nn.LayerNorm, nn.RMSNorm)
+
+
+def looks_like_norm(module: nn.Module) -> bool:
+    """Torch's own families, and any class named like a norm that has a weight a channel."""
+    if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):
+        return True
+    weight = getattr(module, "weight", None) if "norm" in type(module).__name__.lower() else None
+    return isinstance(weight, Tensor) and weight.ndim > 0 and weight.numel() == max(weight.shape)
+
+
+def describe(paths: tuple[str, ...], norm: Any, args: tuple, kwargs: dict) -> Site | None:
+    """Find the channel axis by trial: the one on which FiLM equals a change of weight and bias.
+
+    A subclass may permute its input or add an activation, so its class says too little. Returns
+    None for a look-alike that does not behave like a norm.
+    """
+    x = args[0]
+    channels, usual_axis = _channels(norm)
+    usual = Site(paths, channels, usual_axis)
+    if type(norm).__module__.startswith("torch.nn.modules.") and "forward" not in vars(norm):
+        return replace(usual, has_shift=hasattr(norm, "bias"))
+    axes = dict.fromkeys((usual_axis, 1, -1, *range(x.ndim)))
+    axes = dict.fromkeys(axis for axis in axes if axis < x.ndim and x.shape[axis] == channels)
+    for has_shift, axis in product((True, False), axes):
+        site = replace(usual, channel_axis=axis, has_shift=has_shift)
+        if _folds(site, norm, args, kwargs):
+            return site
+    if axes and isinstance(norm, _CHANNELS_FIRST + _CHANNELS_LAST):
+        return replace(usual, channel_axis=next(iter(axes)), foldable=False)
+    return None
+
+
+def _channels(norm: Any) -> tuple[int, int]:
+    if isinstance(norm, _CHANNELS_FIRST):
+        return norm.num_channels if isinstance(norm, nn.GroupNorm) else norm.num_features, 1
+    if isinstance(norm, _CHANNELS_LAST):
+        axis = -3 if len(norm.normalized_shape) == 3 else -1
+        return norm.normalized_shape[axis], axis
+    return norm.weight.numel(), 1
+
+
+def _folds(site: Site, norm: nn.Module, args: tuple, kwargs: dict) -> bool:
+    norm = shallow_copy(norm)
+    norm.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
+    # Random values, since a backbone's own may be zeros on which anything agrees.
+    x = torch.randn_like(args[0])
+    weight = getattr(norm, "weight", None)
+    if weight is not None:
+        norm.__dict__["weight"] = torch.rand_like(weight) + 0.5
+    scale, shift = torch.rand(2, site.channels, dtype=x.dtype, device=x.device) + 0.5
+    with suppress(RuntimeError, TypeError, AttributeError, IndexError):  # a wrong guess can crash
+        folded = site.run_folded(norm, scale, shift, x.clone(), *args[1:], **kwargs)
+        in_turn = site.run_in_turn(norm, scale[None], shift[None], x, *args[1:], **kwargs)
+        tolerance = max(1e-4, 8 * torch.finfo(x.dtype).eps)
+        return torch.allclose(folded, in_turn, rtol=tolerance, atol=tolerance)
+    return False

@@ -1,0 +1,200 @@
+"""FiLM (Perez et al., AAAI 2018) after the norm layers of any backbone."""
+
+import copy
+import re
+from functools import partial
+from types import FunctionType
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..dual import DualBatchNorm
+from .generators import Generators
+from .layer import ConditionedNorm
+from .probe import Run, find_sites, leaving_no_trace
+from .selection import Patterns, refuse_unsupported, select
+from .site import Site
+from .specialize import copy_with, folded_norm
+from .supply import Film, InputNeedsGradient, Supply
+from .view import View, layer_at
+
+Preset = Literal["default", "paper"]
+
+
+def call_forward(backbone: nn.Module, images: Tensor) -> Any:
+    return backbone(images)
+
+
+class FiLMInjector(nn.Module):
+    """Condition a backbone on any vector: x·(1 + a) + b after each norm, with a in [−1, 1].
+
+    The injector owns the generators of a and b, and never changes the backbone, which you pass to
+    each call. It starts as the exact identity, and learns best from vectors of about unit length.
+
+    Args:
+        backbone: Any module with norm layers.
+        example_images: One small batch, used to find the norms that run.
+        condition_dim: The length of the conditioning vector.
+        include: Norms to condition: paths, globs or classes. A path also matches what is under it.
+            The default is every BatchNorm, or every norm if there is no BatchNorm.
+        exclude: Norms to leave alone, in the same form.
+        hidden_dim: The width of each generator's hidden layer.
+        dual_norms: Give each BatchNorm a second one, for conditioned calls.
+        preset: `"paper"` makes the generators wide and random, and the second norms fresh.
+        run: `run(backbone, images)`, if `backbone(images)` is not the way to call it.
+
+    Raises:
+        ValueError: No norm runs, a pattern matches nothing, or a part is compiled or wrapped.
+        RuntimeError: The backbone reaches a norm in a way that conditioning cannot follow.
+
+    Example:
+        >>> backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> images = torch.randn(4, 3, 8, 8)
+        >>> film = FiLMInjector(backbone, images, condition_dim=5)
+        >>> film(backbone, images, torch.randn(5)).shape
+        torch.Size([4, 8, 6, 6])
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        example_images: Tensor,
+        condition_dim: int,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        hidden_dim: int = 16,
+        dual_norms: bool = False,
+        preset: Preset = "default",
+        run: Run = call_forward,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported(backbone)
+        self.sites = select(backbone, find_sites(backbone, example_images, run), include, exclude)
+        self.condition_dim, self.paper = condition_dim, preset == "paper"
+        # Keys name the layer, in capitals: some hosts cut "module" or "encoder" out of them.
+        self.keys = [
+            f"{i}_{re.sub(r'[^A-Z0-9]', '_', s.path.upper())}" for i, s in enumerate(self.sites)
+        ]
+        with torch.random.fork_rng([]):
+            channels = [site.channels for site in self.sites]
+            self.generators = Generators(condition_dim, channels, hidden_dim, self.paper)
+        like = floating_like(backbone, example_images)
+        self.generators.to(like).train(backbone.training)
+        self.norms = nn.ModuleDict()
+        self.training = self.norms.training = backbone.training
+        for key, site in zip(self.keys, self.sites, strict=True):
+            if dual_norms and isinstance(layer_at(backbone, site.path), _BatchNorm):
+                self.norms[key] = dual = DualBatchNorm.beside(backbone, site.path)
+                if self.paper:
+                    cast(_BatchNorm, dual.second).reset_parameters()
+        with leaving_no_trace(backbone), leaving_no_trace(self):
+            pair = example_images[[0, -1]]
+            self.run(backbone, pair, like.new_zeros(1, condition_dim), None, run)
+
+    def forward(
+        self, backbone: nn.Module, images: Tensor, condition: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`backbone(images, *args, **kwargs)` under a condition: (k,), or (N, k), one an image."""
+        if condition.shape not in ((self.condition_dim,), (len(images), self.condition_dim)):
+            raise ValueError(
+                f"The condition must have shape ({self.condition_dim},), or ({len(images)}, "
+                f"{self.condition_dim}) with a row for each image; got {tuple(condition.shape)}."
+            )
+        condition = torch.atleast_2d(condition)
+        return self.run(backbone, images, condition, None, lambda net, x: net(x, *args, **kwargs))
+
+    def run(
+        self,
+        backbone: nn.Module,
+        images: Tensor,
+        condition: Tensor,
+        index: Tensor | None,
+        call: Run,
+        every_layer: bool = True,
+    ) -> Any:
+        """`call(conditioned backbone, images)`, for equal chunks of the images.
+
+        There is a chunk for each row of `condition`, or for each entry of `index` into it.
+        `every_layer=False` is for calls that may rightly skip some norms.
+        """
+        films = self.generators(condition, index)
+        stem = next(backbone.parameters(), images)
+        in_graph = images.requires_grad or stem.requires_grad or not images.is_floating_point()
+        try:
+            return self._run(backbone, images, films, call, every_layer, in_graph)
+        except InputNeedsGradient:
+            images = images.detach().requires_grad_().clone()
+            return self._run(backbone, images, films, call, every_layer, True)
+
+    def specialize(self, backbone: nn.Module, condition: Tensor) -> nn.Module:
+        """A deep copy of `backbone` with one (k,) condition folded into its norms."""
+        with torch.no_grad():
+            norms = {}
+            films = self.generators(condition[None])
+            for key, site, (scale, shift) in zip(self.keys, self.sites, films, strict=True):
+                first = layer_at(backbone, site.path)
+                norm = copy.deepcopy(self._second(key, first)).train(first.training)
+                norms[first] = folded_norm(site, norm, scale[0], shift[0])
+        return copy_with(backbone, norms)
+
+    def reset(self) -> None:
+        """Go back to the identity: no FiLM, and second norms that equal the first."""
+        self.generators.reset_to_identity()
+        for dual in self.norms.values():
+            cast(DualBatchNorm, dual)._seed()
+
+    def _second(self, key: str, first: nn.Module) -> nn.Module:
+        return cast(DualBatchNorm, self.norms[key]).second if key in self.norms else first
+
+    def _run(
+        self,
+        backbone: nn.Module,
+        images: Tensor,
+        films: list[Film],
+        call: Run,
+        every_layer: bool,
+        input_in_graph: bool,
+    ) -> Any:
+        supply = Supply(films, [site.path for site in self.sites], input_in_graph)
+        layers: dict[str, nn.Module] = {}
+        for position, (key, site) in enumerate(zip(self.keys, self.sites, strict=True)):
+            first = layer_at(backbone, site.path)
+            norm = self._second(key, first)
+            # A second norm follows its first, which is what hosts freeze. A fresh one cannot.
+            training = norm.training if self.paper else first.training
+            layer = ConditionedNorm(site, first, norm, partial(supply.take, position), training)
+            for path in site.paths:
+                layers[path] = layer
+        view = View(backbone, layers)
+        output = call(view.root, images)
+        view.write_back()
+        for site, taken in zip(self.sites, supply.taken, strict=True):
+            may_skip = backbone.training or not every_layer  # as stochastic depth does
+            if not taken and (not may_skip or _may_be_bypassed(backbone, site)):
+                raise RuntimeError(
+                    f"The conditioned call never reached {site.path!r}, which the backbone runs. "
+                    "It is called through a closure, a compiled block or another object that holds "
+                    "the unconditioned layer. Call it as a child module, or wrap with "
+                    f"exclude=[{site.path!r}]."
+                )
+        return supply.anchored(output)
+
+
+def floating_like(backbone: nn.Module, images: Tensor) -> Tensor:
+    """A tensor with the dtype and device that additions to `backbone` should have."""
+    tensors = (*backbone.parameters(), *backbone.buffers(), images, images.new_zeros(()).float())
+    return next(tensor for tensor in tensors if tensor.is_floating_point())
+
+
+def _may_be_bypassed(backbone: nn.Module, site: Site) -> bool:
+    """Does a module above the norm hold a closure, which a view cannot point at its copies?"""
+    names = site.path.split(".")
+    above = (layer_at(backbone, ".".join(names[:depth])) for depth in range(len(names)))
+    return any(
+        isinstance(value, FunctionType) and (name == "forward" or "<locals>" in value.__qualname__)
+        for module in above
+        for name, value in vars(module).items()
+    )

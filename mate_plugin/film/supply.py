@@ -1,0 +1,76 @@
+"""Handing one call's scales and shifts to its layers, and their gradients back.
+
+A reentrant activation checkpoint first runs its layers without gradients, and later runs a
+backward pass of its own, which would free the generators' graph that other layers still need.
+Such layers get detached copies, and an anchor node passes the copies' gradients on in one go.
+The anchor is made before the backbone runs, so autograd, which takes the newest node first,
+reaches it after every checkpoint.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Film = tuple[Tensor, Tensor]
+
+
+class InputNeedsGradient(Exception):
+    """A reentrant checkpoint drops out of the graph unless one of its inputs is in it."""
+
+
+class Supply:
+    def __init__(self, films: list[Film], paths: list[str], input_in_graph: bool) -> None:
+        self.films, self.paths, self.input_in_graph = films, paths, input_in_graph
+        self.taken = [False] * len(films)
+        self.learning = bool(films) and films[0][0].requires_grad and torch.is_grad_enabled()
+        self.copies: dict[int, Film] = {}
+        self.anchor = None
+        if self.learning and not torch.compiler.is_compiling():
+            self.anchor = _Anchor.apply(self.copies, paths, *(t for film in films for t in film))
+
+    def take(self, position: int) -> Film:
+        if self.learning and not torch.is_grad_enabled() and position not in self.copies:
+            if self.anchor is None:
+                raise RuntimeError(_no_gradient(self.paths[position]))
+            if not self.input_in_graph:
+                raise InputNeedsGradient
+            scale, shift = self.films[position]
+            self.copies[position] = scale.detach().requires_grad_(), shift.detach().requires_grad_()
+        if not self.taken[position]:
+            self.taken[position] = True
+        return self.copies.get(position, self.films[position])
+
+    def anchored(self, output: Any) -> Any:
+        """`output`, such that a backward pass from it reaches the anchor."""
+        if not self.copies:
+            return output
+        return tree_map_only(
+            Tensor, lambda t: t + self.anchor if t.is_floating_point() else t, output
+        )
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, copies: dict[int, Film], paths: list[str], *films: Tensor) -> Tensor:
+        ctx.copies, ctx.paths = copies, paths
+        return films[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients: list[Tensor | None] = [None] * (2 * len(ctx.paths))
+        for position, (scale, shift) in ctx.copies.items():
+            if scale.grad is None:
+                raise RuntimeError(_no_gradient(ctx.paths[position]))
+            gradients[2 * position : 2 * position + 2] = scale.grad, shift.grad
+            scale.grad = shift.grad = None
+        return None, None, *gradients
+
+
+def _no_gradient(path: str) -> str:
+    return (
+        f"The backbone ran {path!r} without gradients, so its FiLM cannot learn. If it is under "
+        f"torch.no_grad(), wrap with exclude=[{path!r}]. If it is checkpointed, pass "
+        "use_reentrant=False."
+    )

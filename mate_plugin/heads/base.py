@@ -1,0 +1,43 @@
+"""What the heads share: shapes, labels, checks and the learned scale."""
+
+import torch
+from torch import Tensor, nn
+
+from ..eager import run_exactly
+from ..support import Classes, Labels, as_tasks, require_finite
+
+
+class Head(nn.Module):
+    """A classifier that is fitted to each support set, times a learned `scale` that starts at 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, query: Tensor, support: Tensor, support_labels: Labels) -> Tensor:
+        """Logits (T, q, m) for query (T, q, d), support (T, n, d) and labels (T, n).
+
+        One task may come without T. Columns are in sorted label order. The result is float32,
+        or float64 for float64 features.
+
+        Raises:
+            ValueError: The shapes disagree, the features are not finite, a task has one class,
+                or the tasks differ in their number of classes.
+        """
+        return self.scale * run_exactly(self._checked_logits, query, support, support_labels)
+
+    def _checked_logits(self, query: Tensor, support: Tensor, labels: Labels) -> Tensor:
+        queries, supports = as_tasks(query, "query features"), as_tasks(support, "support features")
+        if query.shape[:-2] != support.shape[:-2] or query.shape[-1] != support.shape[-1]:
+            raise ValueError(
+                f"Query features {tuple(query.shape)} and support features "
+                f"{tuple(support.shape)} must agree in the number of tasks and of features."
+            )
+        logits = self._logits(queries, supports, Classes.of(labels, support.shape[:-1]))
+        if not logits.detach().sum().isfinite():
+            require_finite(supports, "support features")
+            require_finite(queries, "query features")
+        return logits.to(queries.dtype).view(*query.shape[:-1], logits.shape[-1])
+
+    def _logits(self, query: Tensor, support: Tensor, classes: Classes) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,91 @@
+"""The linear system behind every step, and behind every derivative.
+
+For each class c: (H + D_c) x_c + ν = r_c, with Σ_c x_c = q. H is the same for all classes and D_c
+is diagonal. D is given as `slackness` = 1 / (1 + D): 1 for a free entry, 0 for one held at its
+bound (x = 0 there), and in between for an interior-point step.
+"""
+
+import torch
+from torch import Tensor
+
+from .problem import Problem
+
+# Classes × images²: the size of a task's factors.
+FASTER_FACTORED = 2**21
+FITS_FACTORED = 2**27
+
+
+def newton_system(
+    problem: Problem, slackness: Tensor, largest_factored: int = FASTER_FACTORED
+) -> "System":
+    _, n_classes, n_images = slackness.shape
+    small = n_classes * n_images**2 <= largest_factored
+    return Factored(problem, slackness) if small else Iterative(problem, slackness)
+
+
+class Factored:
+    """One Cholesky factor a class, and one for the Schur complement that gives ν."""
+
+    def __init__(self, problem: Problem, slackness: Tensor) -> None:
+        root = slackness.sqrt()
+        blocks = problem.hessian[:, None] * (root[..., None] * root[..., None, :])
+        blocks.diagonal(dim1=2, dim2=3).add_(1 - slackness)
+        factors = torch.linalg.cholesky_ex(blocks).L
+        # (H + D_c)⁻¹ = half_cᵀ half_c
+        self.half = torch.linalg.solve_triangular(factors, root.diag_embed(), upper=False)
+        self.stacked = self.half.flatten(1, 2)
+        self.schur = torch.linalg.cholesky_ex(self.stacked.mT.bmm(self.stacked)).L
+
+    def solve(self, rhs: Tensor, sums: Tensor | float, reduction: float) -> tuple[Tensor, Tensor]:
+        """x (T, m, n) and ν (T, 1, n), exact to rounding whatever the `reduction`."""
+        inner = rhs[:, :, None] @ self.half.mT
+        excess = inner.flatten(1)[:, None].bmm(self.stacked) - sums
+        multipliers = torch.cholesky_solve(excess.mT, self.schur).mT
+        inner = inner - multipliers.bmm(self.stacked.mT).view_as(inner)
+        return (inner @ self.half)[:, :, 0], multipliers
+
+
+class Iterative:
+    """Conjugate gradients, projected on the sums. Memory is of the order of the dual itself."""
+
+    def __init__(self, problem: Problem, slackness: Tensor) -> None:
+        self.problem = problem
+        self.barrier = torch.where(slackness > 0, (1 - slackness) / slackness, 0)
+        diagonal = problem.hessian.diagonal(dim1=1, dim2=2)[:, None]
+        self.inverse_diagonal = slackness / (slackness * diagonal + (1 - slackness))
+        self.shares = self.inverse_diagonal / self.inverse_diagonal.sum(1, keepdim=True)
+
+    def solve(self, rhs: Tensor, sums: Tensor | float, reduction: float) -> tuple[Tensor, Tensor]:
+        """x and ν, with the residual shrunk by the factor `reduction`."""
+        x = self.shares * sums
+        residual, preconditioned, size = self._project(rhs - self._times(x))
+        goal, direction = size * reduction**2, preconditioned
+        for _ in range(4 * rhs.shape[2]):
+            running = size > goal
+            if not running.any():
+                break
+            product = self._times(direction)
+            step = torch.where(running, size / _dot(direction, product), 0)
+            x = x.addcmul(step, direction)
+            previous = size
+            residual, preconditioned, size = self._project(residual.addcmul(-step, product))
+            direction = preconditioned.addcmul(torch.where(running, size / previous, 0), direction)
+        return x, self._mean(rhs - self._times(x))
+
+    def _times(self, x: Tensor) -> Tensor:
+        return self.problem.times(x).addcmul_(self.barrier, x)
+
+    def _mean(self, residual: Tensor) -> Tensor:
+        return (self.shares * residual).sum(1, keepdim=True)
+
+    def _project(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        residual = residual - self._mean(residual)
+        preconditioned = self.inverse_diagonal * residual
+        return residual, preconditioned, _dot(residual, preconditioned)
+
+
+System = Factored | Iterative
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum((1, 2), keepdim=True)

@@ -1,0 +1,84 @@
+"""The dual problem, and the precision that it needs.
+
+Minimise ½ tr(A (K + εI) Aᵀ) − ⟨Y, A⟩ subject to A ≤ C·Y and each image's entries summing to 0,
+where K = XXᵀ.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..support import require_finite
+
+MAX_IMAGES = 16_384
+MAX_IMAGES_TIMES_CLASSES = 2**25
+
+# Squared feature lengths, in units of ε, up to which rounding K leaves ε meaningful.
+_FLOAT32_RANGE = 1e5
+_FLOAT64_RANGE = 1e11
+
+
+def check_size(n_images: int, n_classes: int) -> None:
+    """Refuse a task that would take many gigabytes, before any of them is allocated."""
+    if n_images > MAX_IMAGES or n_images * n_classes > MAX_IMAGES_TIMES_CLASSES:
+        raise ValueError(
+            f"A task of {n_images:,} support images in {n_classes:,} classes is past the limit of "
+            f"{MAX_IMAGES:,} images and {MAX_IMAGES_TIMES_CLASSES:,} images × classes. "
+            "Use a sample of the support set."
+        )
+
+
+@dataclass
+class Problem:
+    features: Tensor  # X (T, n, d), in the precision that products with it need
+    hessian: Tensor  # K + εI (T, n, n), float64 like the rest
+    ridge: Tensor  # ε (T, 1, 1)
+    curvature: Tensor  # the Hessian's largest entry (T, 1, 1)
+    targets: Tensor  # Y (T, m, n)
+    upper: Tensor  # C·Y
+
+    @classmethod
+    def build(cls, features: Tensor, targets: Tensor, C: float, epsilon: float) -> Problem:
+        """Form the Hessian: from a float32 product where that is accurate enough."""
+        features = features.float() if _float32_will_do(features) else features.double()
+        gram, lengths, longest = _gram(features)
+        if features.dtype == torch.float32 and not longest <= _FLOAT32_RANGE * epsilon:
+            features = features.double()
+            gram, lengths, longest = _gram(features)
+        if not math.isfinite(longest):
+            require_finite(features, "support features")
+            raise ValueError("The support features overflow float64 when squared. Rescale them.")
+        ridge = (lengths / _FLOAT64_RANGE).clamp(min=epsilon)
+        gram.diagonal(dim1=1, dim2=2).add_(ridge[:, 0])
+        targets = targets.double()
+        return cls(features, gram, ridge, lengths + ridge, targets, C * targets)
+
+    def times(self, dual: Tensor) -> Tensor:
+        """`dual` times the Hessian, through X where that takes fewer operations."""
+        _, n_images, n_features = self.features.shape
+        if 2 * n_features < n_images and self.features.dtype == torch.float64:
+            return torch.baddbmm(self.ridge * dual, dual.bmm(self.features), self.features.mT)
+        return dual.bmm(self.hessian)
+
+    def select(self, tasks: Tensor) -> Problem:
+        return Problem(*(part[tasks] for part in vars(self).values()))
+
+
+def _float32_will_do(features: Tensor) -> bool:
+    # A GPU may round float32 products to TF32, and so may a CPU that was told to.
+    return (
+        features.dtype != torch.float64
+        and features.is_cpu
+        and features.shape[1] <= 2 * features.shape[2]
+        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    )
+
+
+def _gram(features: Tensor) -> tuple[Tensor, Tensor, float]:
+    gram = features.bmm(features.mT).double()
+    lengths = gram.detach().diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
+    return gram, lengths, lengths.max().item()

@@ -1,0 +1,65 @@
+"""A task as a value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What `embed_task` learned from one support set, or from a batch of them.
+
+    It can be detached, moved, indexed, and saved with `torch.save`.
+
+    Attributes:
+        embedding: (d,) for one task, or (T, d).
+        index: After `task[index]`, the task that each row of a batch belongs to.
+
+    Example:
+        >>> tasks = Task(torch.randn(2, 64))
+        >>> tasks[1].embedding.shape, len(tasks[[0, 0, 0, 1, 1]])
+        (torch.Size([64]), 5)
+    """
+
+    embedding: Tensor
+    index: Tensor | None = None
+
+    def __len__(self) -> int:
+        if self.index is not None:
+            return len(self.index)
+        return 1 if self.embedding.ndim == 1 else len(self.embedding)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Task:
+        """One task for an integer, several for a slice, and a task a row for a list or tensor."""
+        embedding = torch.atleast_2d(self.embedding)
+        if isinstance(index, int | slice) and self.index is None:
+            return Task(embedding[index])
+        if not isinstance(index, int | slice):
+            index = torch.as_tensor(index)
+            if index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+                raise IndexError(
+                    "A task's index holds one integer a row: the number of that row's task. "
+                    f"Got {index.dtype} of shape {tuple(index.shape)}."
+                )
+        rows = (
+            torch.arange(len(self), device=embedding.device) if self.index is None else self.index
+        )
+        rows = rows[index]
+        return Task(embedding[rows]) if rows.ndim == 0 else Task(embedding, rows)
+
+    def detach(self) -> Task:
+        """The same task, cut from the graph of pass 1."""
+        return Task(self.embedding.detach(), self.index)
+
+    def to(self, target: torch.device | str | torch.dtype) -> Task:
+        """The same task on another device, or in another dtype."""
+        embedding = self.embedding.to(target)
+        return Task(embedding, None if self.index is None else self.index.to(embedding.device))
+
+
+torch.serialization.add_safe_globals([Task])
+torch.export.register_dataclass(Task, serialized_type_name="mate_plugin.Task")
