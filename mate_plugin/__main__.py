@@ -1,0 +1,5 @@
+"""`python -m mate_plugin`, and so `torchrun -m mate_plugin`, is the `mate-plugin` command."""
+
+from .reference.cli import main
+
+main()

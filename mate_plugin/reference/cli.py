@@ -1,0 +1,131 @@
+"""The `mate-plugin` command."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .demo import run_demo
+from .evaluate import Model, Protocol, compare
+from .plots import plot_run
+from .settings import HEADS, PRECISIONS, RECIPES, VARIANTS
+from .train import train
+from .world import pick_device
+
+_EXTRAS = {"PIL": "train", "tqdm": "train", "matplotlib": "train", "filelock": "train"}
+_EXTRAS |= {"timm": "timm", "tensorboard": "tensorboard"}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(argv))
+    try:
+        options.pop("command")(options)
+    except (ValueError, OSError) as error:
+        sys.exit(f"mate-plugin: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        sys.exit(
+            f"mate-plugin: {error}. Install mate_plugin with its [{_EXTRAS[error.name]}] extra."
+        )
+    except KeyboardInterrupt:
+        sys.exit("mate-plugin: interrupted. `train --resume` continues a run.")
+
+
+def _train(options: dict[str, Any]) -> None:
+    how = {
+        k: options.pop(k) for k in ("resume", "device", "save_every", "tensorboard") if k in options
+    }
+    train(options.pop("out"), options, **how)
+
+
+def _evaluate(options: dict[str, Any]) -> None:
+    device, runs = pick_device(options.pop("device", None)), options.pop("runs")
+    models = [Model(name, device) for name in runs]
+    for shot in options.pop("shot", (1, 5)):
+        print(compare(models, Protocol(shot=shot, **options)), flush=True)
+
+
+def _plot(options: dict[str, Any]) -> None:
+    model = Model(options.pop("run"), pick_device(options.pop("device", None)))
+    print(*plot_run(model, Protocol(**{"split": "val", "episodes": 300} | options)), sep="\n")
+
+
+def _at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < float("inf"):
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return value
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mate-plugin", description="Few-shot learning with MATE.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Callable[[dict[str, Any]], None], summary: str) -> Any:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        sub.set_defaults(command=function)
+        sub.add_argument("--seed", type=_at_least(0), help="default: 0")
+        if name != "demo":
+            sub.add_argument("--data", nargs="+", action="extend", metavar="PATH", help="data sets")
+            sub.add_argument("--device", help="default: cuda if there is one, else cpu")
+            sub.add_argument("--way", type=_at_least(2), help="classes an episode; default: 5")
+            sub.add_argument("--query", type=_at_least(1), help="query images a class")
+        return sub.add_argument
+
+    add = command(
+        "demo", lambda options: run_demo(**options), "See MATE help, on synthetic images."
+    )
+    add("--picture", type=Path, help="default: mate-demo.svg")
+    add("--steps", type=_at_least(1), help="training steps of each stage")
+
+    _train_options(command("train", _train, "Train a baseline, and then its MATE stage."))
+
+    models = "RUN, RUN:baseline or RUN:other-task"
+    for name, count, summary in (
+        ("evaluate", 1, "Score a run on seeded episodes."),
+        ("compare", "+", "Score runs on the same episodes, each against the first."),
+    ):
+        add = command(name, _evaluate, summary)
+        add("runs", nargs=count, metavar="RUN", help=models)
+        add("--split", choices=("train", "val", "test"), help="default: test")
+        add("--shot", nargs="+", type=_at_least(1), help="default: 1 5")
+        add("--episodes", type=_at_least(2), help="default: 1000")
+
+    add = command("plot", _plot, "Draw a run's curves, task embeddings and attention.")
+    add("run", metavar="RUN")
+    add("--shot", type=_at_least(1), help="default: 5")
+    add("--episodes", type=_at_least(2), help="validation episodes; default: 300")
+    return parser
+
+
+def _train_options(add: Callable[..., Any]) -> None:
+    count = _at_least(1)
+    add("--out", required=True, metavar="DIR", help="the run's folder")
+    add("--resume", action="store_true", help="continue the run in --out, if there is one")
+    add("--backbone", help="resnet12 (default), conv4 or timm/NAME")
+    add("--head", choices=HEADS, help="default: metaoptnet")
+    add("--recipe", choices=RECIPES, help="default: fast")
+    add("--variant", choices=VARIANTS, help="what the final stage trains; default: mate")
+    add("--pretrained", action="store_true", help="take timm's weights as the baseline")
+    add("--init", metavar="PATH", help="take the baseline from a run or a checkpoint")
+    add("--freeze", action="store_true", help="train only the adapter in the final stage")
+    add("--image-size", type=count, help="default: that of the first data set")
+    add("--shot", type=count, help="support images a class in training")
+    add("--episodes", type=count, help="episodes a step")
+    add("--steps", type=count, help="steps of each stage")
+    add("--baseline-steps", type=count, help="steps of the baseline stage alone")
+    add("--lr", type=_at_least(1e-12, float), help="learning rate of the last stage")
+    add("--label-smoothing", type=_at_least(0, float))
+    add("--val-episodes", type=_at_least(2))
+    add("--val-shot", type=count, help="default: 5")
+    add("--val-query", type=count, help="default: 15")
+    add("--accumulate", type=count, help="split each step into this many parts, to save memory")
+    add("--precision", choices=PRECISIONS, help="default: float32")
+    add("--save-every", type=_at_least(0, float), metavar="SECONDS", help="default: 60")
+    add("--tensorboard", action="store_true", help="also log to DIR/tensorboard")

@@ -1,0 +1,79 @@
+"""Train one backbone plain and wrapped for equally long, and compare them."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...heads import ProtoNetHead
+from ..backbones import conv_block
+from ..episodes import Batch
+from ..evaluate import paired_table
+from ..learner import Learner
+from ..scoring import interval
+from ..settings import VARIANTS, Stage
+from ..trainer import Trainer
+from .images import SIZE, CueImages
+from .picture import picture as draw_picture
+
+_TEST_EPISODES = 600
+_MODELS = {"plain": "plain", "mean embedding": "mean", "MATE": "mate"}
+
+
+def run_demo(picture: Path = Path("mate-demo.svg"), steps: int = 600, seed: int = 0) -> None:
+    if not picture.parent.is_dir():
+        raise ValueError(f"There is no folder {picture.parent} for the picture.")
+    print("Synthetic images: shape, colour or texture decides the class, depending on the task.")
+    train, test = CueImages(test=False, n_query=3), CueImages(test=True, n_query=10)
+    torch.manual_seed(seed)
+    backbone = nn.Sequential(conv_block(3, 24), conv_block(24, 32), conv_block(32, 48))
+    backbone.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten()])
+    backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    shared = Learner(backbone, ProtoNetHead(), normalize=True)
+    shared.head.scale.data.fill_(4)
+    _fit("shared start", shared, Stage("baseline", steps // 2 + 1, 3e-3, 4, "adamw"), train, seed)
+
+    episodes = test.batch(np.random.default_rng([seed, 1]), _TEST_EPISODES)
+    scores = {}
+    for name, variant in _MODELS.items():
+        learner = copy.deepcopy(shared)
+        learner.wrap(VARIANTS[variant], torch.zeros(2, 3, SIZE, SIZE))
+        _fit(name, learner, Stage("final", steps, 5e-3, 4, "adamw"), train, seed)
+        scores[name] = _score(learner, episodes)
+    scores["MATE, another task's"] = _score(learner, episodes, other_task=True)
+
+    print(f"\n5-way 5-shot on unseen classes, {_TEST_EPISODES} episodes, % ± 95% interval")
+    print(*paired_table(list(scores), list(scores.values())), sep="\n")
+    print(
+        f"  MATE against the mean embedding: {interval(scores['MATE'] - scores['mean embedding']):+}"
+    )
+    picture.write_text(draw_picture(test, scores), encoding="utf-8")
+    print(f"Picture: {picture}")
+
+
+def _fit(name: str, learner: Learner, stage: Stage, images: CueImages, seed: int) -> None:
+    trainer = Trainer(learner, stage, images.batch, seed)
+    print(f"Training {name:<15}", end="", flush=True)
+    for step in range(stage.steps):
+        trainer.step(step)
+        if 20 * (step + 1) // stage.steps > 20 * step // stage.steps:
+            print(".", end="", flush=True)
+    print(f" {stage.steps} steps")
+
+
+@torch.no_grad()
+def _score(learner: Learner, episodes: Batch, other_task: bool = False) -> np.ndarray:
+    learner.eval()
+    accuracies = []
+    for support, labels, query, answers in zip(*(part.split(10) for part in episodes), strict=True):
+        if other_task:
+            task = learner.net.embed_task(support.roll(1, 0), labels)  # type: ignore[operator]
+            logits = learner.logits(
+                learner.net(query, task=task), learner.net(support, task=task), labels
+            )
+        else:
+            logits, _ = learner.episode(Batch(support, labels, query, answers))
+        accuracies.append((logits.argmax(2) == answers).double().mean(1))
+    return 100 * torch.cat(accuracies).numpy()

@@ -1,0 +1,102 @@
+"""Scoring finished runs, alone or in pairs on the same episodes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from . import checkpoints
+from .episodes import Episodes
+from .learner import plain_learner, wrap_for_final_stage
+from .run_folder import RunFolder
+from .scoring import interval, score
+from .train import load_splits
+
+_SUFFIXES = ("baseline", "other-task")
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Which episodes. The same protocol gives every model the same ones."""
+
+    data: tuple[str, ...] | None = None  # None: what the run was trained on
+    split: str = "test"
+    way: int = 5
+    shot: int = 5
+    query: int = 15
+    episodes: int = 1000
+    seed: int = 0
+
+
+class Model:
+    """The best checkpoint of `RUN`, or of `RUN:baseline`, or `RUN:other-task` as a control."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        path, _, suffix = name.rpartition(":")
+        if suffix not in _SUFFIXES or Path(name).exists():
+            path, suffix = name, ""
+        self.name, self.folder, self.device = name, RunFolder(path), device
+        self.settings, stages = self.folder.plan()
+        self.stage = "baseline" if suffix == "baseline" else stages[-1].name
+        self.other_task = suffix == "other-task"
+        best = self.folder.checkpoint(self.stage, "best")
+        if not best.exists():
+            raise ValueError(
+                f"{path} has no {best.name}: it has no {self.stage} stage, or has not yet "
+                "validated in it. `mate-plugin train --resume` continues a run."
+            )
+        contents = checkpoints.load(best)
+        self.learner, self.preprocess = plain_learner(self.settings)
+        if self.stage == "final":
+            wrap_for_final_stage(self.learner, self.settings)
+        checkpoints.restore(self.learner, contents)
+        self.learner.to(device).eval()
+        self.step = contents["step"]
+
+    def episodes(self, protocol: Protocol) -> tuple[Episodes, torch.Tensor]:
+        data = protocol.data or self.settings.data
+        splits = load_splits(data, protocol.split, self.settings.image_size)
+        shape = (protocol.way, protocol.shot, protocol.query)
+        source = Episodes(splits, *shape, self.preprocess, self.device)
+        return source, source.draw(np.random.default_rng(protocol.seed), protocol.episodes)
+
+    def score(self, protocol: Protocol, source: Episodes, rows: torch.Tensor) -> np.ndarray:
+        """Each episode's accuracy. The summary goes into the run's results.json."""
+        from tqdm import tqdm
+
+        with tqdm(
+            desc=self.name, total=len(rows), unit="episode", disable=None, leave=False
+        ) as bar:
+            accuracies = score(self.learner, source, rows, self.other_task, bar.update)
+        key = asdict(protocol) | {"data": list(protocol.data or self.settings.data)}
+        mean, half_width = interval(accuracies)
+        result = {"checkpoint_step": self.step, "accuracy": mean, "interval_95": half_width}
+        self.folder.add_result({"stage": self.stage, "other_task": self.other_task, **key}, result)
+        return accuracies
+
+
+def compare(models: Sequence[Model], protocol: Protocol) -> str:
+    """A table of accuracies, and of each model's paired difference from the first."""
+    if len({model.settings.data for model in models}) > 1 and not protocol.data:
+        raise ValueError("The runs were trained on different data. Say which to use with --data.")
+    drawn = [model.episodes(protocol) for model in models]
+    if not all(torch.equal(rows, drawn[0][1]) for _, rows in drawn):
+        raise ValueError("At the runs' different image sizes, the data give different episodes.")
+    scores = [
+        model.score(protocol, *episodes) for model, episodes in zip(models, drawn, strict=True)
+    ]
+    title = (
+        f"{protocol.way}-way {protocol.shot}-shot, {protocol.episodes} {protocol.split} episodes, "
+        "% ± 95% interval"
+    )
+    return "\n".join([title, *paired_table([model.name for model in models], scores)])
+
+
+def paired_table(names: Sequence[str], scores: Sequence[np.ndarray]) -> list[str]:
+    width = max(map(len, names))
+    lines = [f"  {name:<{width}}  {interval(s)}" for name, s in zip(names, scores, strict=True)]
+    for row, accuracies in enumerate(scores[1:], 1):
+        lines[row] += f"   {interval(accuracies - scores[0]):+} against {names[0]}"
+    return lines

@@ -1,0 +1,67 @@
+"""MetaOptNet's preprocessing, on whole batches of uint8 images on their device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_JITTER = 0.4
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """From uint8 (…, H, W, 3) to normalised float (…, 3, H, W).
+
+    Attributes:
+        mean: Of each colour, from 0 to 255.
+        std: Likewise.
+        padding: Of the random crop.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    padding: int
+
+    @classmethod
+    def for_size(cls, image_size: int) -> "Preprocess":
+        """CIFAR-FS's constants up to 32 px, and miniImageNet's above."""
+        if image_size <= 32:
+            return cls((129.377, 124.106, 112.478), (68.209, 65.431, 70.459), 4)
+        return cls((120.396, 115.594, 104.540), (70.682, 68.276, 72.545), 8)
+
+    def __call__(self, images: Tensor, augment: bool = False) -> Tensor:
+        """With `augment`, each image gets its own crop, flip and colour jitter."""
+        flat = images.flatten(0, -4)
+        pixels = _jitter(_crop_and_flip(flat, self.padding).float()) if augment else flat.float()
+        width = pixels.shape[2]  # whole rows at a time, which vectorises
+        mean, std = _constant([self.mean * width, self.std * width], pixels)
+        pixels = ((pixels.flatten(2) - mean) / std).view(images.shape)
+        return pixels.movedim(-1, -3)
+
+
+def _constant(values: object, like: Tensor) -> Tensor:
+    return torch.tensor(values).to(like.device, non_blocking=True)
+
+
+def _crop_and_flip(images: Tensor, padding: int) -> Tensor:
+    count, height, width, _ = images.shape
+    device = images.device
+    top, left = torch.randint(2 * padding + 1, (2, count), device=device)
+    padded = F.pad(images, (0, 0, *[padding] * 4))
+    crops = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+    cropped = crops[torch.arange(count, device=device), top, left]
+    return torch.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, cropped.flip(2), cropped)
+
+
+def _jitter(images: Tensor) -> Tensor:
+    """Brightness, and then contrast and saturation as one colour matrix."""
+    pixels = images.flatten(1, 2)
+    draws = torch.rand(3, len(pixels), 1, 1, device=pixels.device)
+    brightness, contrast, saturation = 1 + _JITTER * (2 * draws - 1)
+    pixels = pixels.mul_(brightness).clamp_(max=255)
+    luma = _constant(_LUMA, pixels)[:, None]
+    mix = saturation * torch.eye(3, device=pixels.device) + (1 - saturation) * luma
+    grey = (pixels @ luma).mean(1, keepdim=True)
+    return pixels.bmm(contrast * mix).add_((1 - contrast) * grey).clamp_(0, 255).view_as(images)

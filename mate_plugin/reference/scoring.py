@@ -1,0 +1,85 @@
+"""Accuracy on seeded episodes, and its interval."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import MATEModel
+from .episodes import Batch, Episodes
+from .learner import Learner
+
+# Pixels in one backbone call: a CPU is fastest while the activations fit its cache.
+_PIXELS = {"cpu": 2**17, "other": 2**22}
+_EPISODES_IN_A_HEAD_CALL = 16
+
+
+class Interval(NamedTuple):
+    mean: float
+    half_width: float
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.mean:{spec}.2f} ± {self.half_width:.2f}"
+
+
+def interval(values: np.ndarray) -> Interval:
+    """The mean and its 95% interval. For a paired comparison, pass the differences."""
+    if len(values) < 2:
+        raise ValueError("An interval needs at least 2 episodes.")
+    return Interval(float(values.mean()), float(1.96 * values.std(ddof=1) / len(values) ** 0.5))
+
+
+def _images_in_a_call(episodes: Episodes) -> int:
+    pixels = _PIXELS["cpu" if episodes.images.is_cpu else "other"]
+    return max(8, pixels // episodes.images.shape[1:3].numel())
+
+
+@torch.no_grad()
+def features_once(learner: Learner, episodes: Episodes, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`learner.features` of each distinct image in `rows`, and each row's place among them."""
+    learner.eval()
+    distinct, places = rows.unique(return_inverse=True)
+    chunks = distinct.split(_images_in_a_call(episodes))
+    features = [learner.features(episodes.preprocess(episodes.images[c])) for c in chunks]
+    return torch.cat(features), places
+
+
+@torch.no_grad()
+def score(
+    learner: Learner,
+    episodes: Episodes,
+    rows: Tensor,
+    other_task: bool = False,
+    advance: Callable[[int], object] = lambda count: None,
+) -> np.ndarray:
+    """The accuracy, in percent, of each episode in `rows`, which come from `episodes.draw`.
+
+    With `other_task`, each episode is conditioned on the support set of the one before it.
+    """
+    if other_task and not learner.sees_the_task:
+        raise ValueError("This model ignores the task, so another task's embedding means nothing.")
+    n_shot, in_a_call = episodes.n_shot, _images_in_a_call(episodes)
+    if learner.sees_the_task:
+        table, places = features_once(learner, episodes, rows[:, :n_shot])
+        places = places.roll(int(other_task), 0)
+        step = max(1, in_a_call // rows[0].numel())
+    else:
+        table, places = features_once(learner, episodes, rows)
+        step = _EPISODES_IN_A_HEAD_CALL
+    accuracies = []
+    for some_rows, some_places in zip(rows.split(step), places.split(step), strict=True):
+        features = table[some_places]
+        if learner.sees_the_task:
+            net, first = cast(MATEModel, learner.net), Batch.of(features, n_shot)
+            task = net.embed_features(first.support_images, first.support_labels)
+            images = episodes.preprocess(episodes.images[some_rows.flatten(1)])
+            features = torch.cat([net(part, task=task) for part in images.split(in_a_call, 1)], 1)
+            features = features.unflatten(1, rows.shape[1:])
+        support, labels, query, answers = Batch.of(features, n_shot)
+        accuracies.append(
+            (learner.logits(query, support, labels).argmax(2) == answers).double().mean(1)
+        )
+        advance(len(some_rows))
+    return 100 * torch.cat(accuracies).cpu().numpy()

@@ -1,0 +1,148 @@
+"""What a run is: the user's choices, and the stages that a recipe makes of them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..heads import Head, MetaOptNetHead, ProtoNetHead, R2D2Head
+
+HEADS: dict[str, type[Head]] = {
+    "metaoptnet": MetaOptNetHead,
+    "protonet": ProtoNetHead,
+    "r2d2": R2D2Head,
+}
+RECIPES = ("fast", "paper")
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the final stage trains."""
+
+    wrap: dict[str, Any] | None = field(default_factory=dict)  # None: the backbone stays plain
+    from_baseline: bool = True
+    penalty: bool = False
+    blind: bool = False  # every task gets the same embedding
+
+
+VARIANTS = {
+    "mate": Variant(),
+    "baseline": Variant(None),  # no final stage
+    # Controls
+    "plain": Variant(None),
+    "blind": Variant(blind=True),
+    "mean": Variant({"attention": "uniform"}),
+    # The rows of the paper's table 3
+    "cat-kme": Variant({"attention": "uniform", "fusion": "concat"}, from_baseline=False),
+    "film-kme": Variant({"attention": "uniform"}, from_baseline=False),
+    "film-svm": Variant(from_baseline=False),
+    "film-svm-load": Variant(),
+    "film-svm-load-fix": Variant({"freeze_backbone": True}),
+    "film-svm-load-reg": Variant(penalty=True),
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # "baseline" or "final"
+    steps: int
+    rate: float
+    batch: int  # episodes in a step, or images if `whole_classes`
+    optimizer: str = "sgd"
+    schedule: str = "cosine"
+    whole_classes: bool = False
+    validations: int = 5
+    val_episodes: int = 300
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `mate-plugin train`. `resolved` fills in those left as None."""
+
+    data: tuple[str, ...] = ("cifar-fs",)
+    backbone: str = "resnet12"
+    head: str = "metaoptnet"
+    recipe: str = "fast"
+    variant: str = "mate"
+    pretrained: bool = False
+    freeze: bool = False
+    init: str | None = None
+    image_size: int | None = None
+    way: int = 5
+    shot: int | None = None
+    query: int = 6
+    label_smoothing: float | None = None
+    episodes: int | None = None
+    steps: int | None = None
+    baseline_steps: int | None = None
+    lr: float | None = None
+    val_episodes: int | None = None
+    val_shot: int = 5
+    val_query: int = 15
+    accumulate: int = 1
+    precision: str = "float32"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", tuple(self.data))
+        if self.freeze and self.variant == "plain":
+            raise ValueError("--freeze leaves --variant plain nothing to train. Use blind.")
+        if (self.freeze or self.init) and not VARIANTS[self.variant].from_baseline:
+            raise ValueError(
+                f"--variant {self.variant} trains from scratch: no --init or --freeze."
+            )
+        if self.pretrained and not self.backbone.startswith("timm/"):
+            raise ValueError("--pretrained needs a timm/… backbone. For a checkpoint use --init.")
+
+    def resolved(self, image_size: int) -> "Settings":
+        like_miniimagenet = self.recipe == "paper" and image_size > 32
+        smoothing = 0.1 if like_miniimagenet else 0.0
+        return replace(
+            self,
+            image_size=image_size,
+            shot=self.shot or (15 if like_miniimagenet else 5),
+            label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
+        )
+
+    @property
+    def final(self) -> Variant:
+        paper_mate = self.recipe == "paper" and self.variant in ("mate", "mean")
+        variant = VARIANTS[self.variant]
+        return replace(variant, penalty=True) if paper_mate else variant
+
+    def stages(self) -> list[Stage]:
+        baseline, final = (_paper if self.recipe == "paper" else _fast)(self)
+        steps = 0 if self.pretrained or self.init else self.steps or baseline.steps
+        baseline = replace(baseline, steps=self.baseline_steps or steps)
+        final = replace(final, steps=self.steps or final.steps)
+        stages = [baseline] * self.final.from_baseline + [final] * (self.variant != "baseline")
+        stages[-1] = replace(stages[-1], rate=self.lr or stages[-1].rate)
+        return [self._shortened(stage) for stage in stages]
+
+    def _shortened(self, stage: Stage) -> Stage:
+        """A short stage validates less, or validation would take most of its time."""
+        validations = min(stage.validations, max(1, stage.steps // 100))
+        episodes = self.val_episodes or min(stage.val_episodes, max(10, 2 * (self.steps or 10**6)))
+        return replace(stage, validations=validations, val_episodes=episodes)
+
+
+def _paper(settings: Settings) -> tuple[Stage, Stage]:
+    baseline = Stage(
+        "baseline",
+        steps=30_000,
+        rate=0.1,
+        batch=settings.episodes or 8,
+        schedule="paper",
+        validations=30,
+        val_episodes=2000,
+    )
+    rate = 0.01 if settings.final.from_baseline else baseline.rate
+    return baseline, replace(baseline, name="final", rate=rate)
+
+
+def _fast(settings: Settings) -> tuple[Stage, Stage]:
+    steps = 6000 if settings.backbone == "conv4" else 18_000
+    baseline = Stage("baseline", steps, rate=0.05, batch=128, whole_classes=True)
+    final = Stage("final", 600, rate=1e-3, batch=settings.episodes or 4, optimizer="adamw")
+    return baseline, final if settings.final.from_baseline else replace(
+        final, steps=steps // 2 + 600
+    )

@@ -1,0 +1,97 @@
+"""The one training step, for every head, recipe and variant."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .learner import Learner
+from .settings import Stage
+from .world import World
+
+Draw = Callable[[np.random.Generator, int], Sequence[Tensor]]
+
+_WEIGHT_DECAY = 5e-4
+_PAPER_DROP = 0.06  # 0.1 to 0.006, after 20 of 30 epochs
+
+
+class Trainer:
+    """Trains `learner` on what `draw(rng, count)` gives.
+
+    All of a step's randomness comes from the seed and the step's number, so a resumed run needs
+    no generator state, and two variants with one seed see the same episodes.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        stage: Stage,
+        draw: Draw,
+        seed: int = 0,
+        world: World = World(),  # noqa: B008 (immutable)
+        accumulate: int = 1,
+        precision: str = "float32",
+    ) -> None:
+        self.learner, self.stage, self.draw, self.seed = learner, stage, draw, seed
+        self.world, self.accumulate = world, accumulate
+        self.dtype = getattr(torch, precision)
+        parameters = [p for p in learner.parameters() if p.requires_grad]
+        self.optimizer: torch.optim.Optimizer
+        if stage.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(
+                parameters, stage.rate, momentum=0.9, nesterov=True, weight_decay=_WEIGHT_DECAY
+            )
+        else:
+            self.optimizer = torch.optim.AdamW(parameters, stage.rate)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "float16")
+        self.model: nn.Module = learner
+        if world.size > 1:
+            unused = stage.whole_classes or learner.variant.blind  # the head; the first norms
+            self.model = DistributedDataParallel(learner, find_unused_parameters=unused)
+
+    def rate(self, step: int) -> float:
+        progress = step / self.stage.steps
+        if self.stage.schedule == "paper":
+            return self.stage.rate * (_PAPER_DROP if progress >= 2 / 3 else 1)
+        return self.stage.rate * (1 + math.cos(math.pi * progress)) / 2
+
+    def step(self, step: int) -> Tensor:
+        """One update. Returns this process's loss and accuracy, without waiting for the device."""
+        self.model.train()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate(step)
+        self.optimizer.zero_grad()
+        totals = torch.zeros(2, device=self.world.device)
+        for part in range(self.accumulate):
+            shard = self.world.rank * self.accumulate + part
+            rng = np.random.default_rng([self.seed, self.stage.name == "final", step, shard])
+            torch.manual_seed(int(rng.integers(2**63)))
+            batch = self.draw(rng, self.stage.batch // (self.world.size * self.accumulate))
+            waiting = self.world.size > 1 and part + 1 < self.accumulate
+            with self.model.no_sync() if waiting else nullcontext():  # type: ignore[operator]
+                mixed = self.dtype != torch.float32
+                with torch.autocast(self.world.device.type, self.dtype if mixed else None, mixed):
+                    loss, accuracy = self.model(*batch)
+                self.scaler.scale(loss / self.accumulate).backward()
+            totals += torch.stack([loss.detach(), 100 * accuracy])
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return totals / self.accumulate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "buffers": dict(self.learner.named_buffers()),  # with DropBlock's counters
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+        for name, buffer in self.learner.named_buffers():
+            buffer.copy_(state["buffers"][name])
