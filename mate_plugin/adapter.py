@@ -48,10 +48,15 @@ class Conditioner(nn.Module):
     @torch.no_grad()
     def observe(self, embedding: Tensor) -> None:
         """Move the mean towards a (T, d) batch of embeddings."""
-        if not self.paper:
-            self.count += 1
-            rate = (1 / self.count).clamp(min=_MOMENTUM)
-            self.mean += rate * (normalize(embedding, dim=1).mean(0) - self.mean)
+        if self.paper:
+            return
+        self.count += 1
+        rate = (1 / self.count).clamp(min=_MOMENTUM)
+        step = rate * (normalize(embedding, dim=1).mean(0) - self.mean)
+        if torch.is_inference_mode_enabled() or self.__dict__.get("_is_replica"):
+            self.mean += step  # a new tensor would not outlive the mode, or the replica
+        else:  # a compiled graph may still need the old one for its backward pass
+            self.mean = self.mean + step.to(self.mean.dtype)
 
     def forward(self, embedding: Tensor) -> Tensor:
         if not self.paper:

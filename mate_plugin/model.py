@@ -13,6 +13,7 @@ from . import adapter_file
 from .adapter import Adapter
 from .outputs import merge_task_axis, pick_features, split_task_axis, take_rows
 from .overlay import BASE, Overlay
+from .stand_in import StandIn
 from .summary import summarize
 from .support import Labels
 from .task import Task
@@ -133,9 +134,9 @@ class MATEModel(Overlay):
         """A module that stands in for the backbone, with `task` applied to every call.
 
         Hand it to code that you cannot edit. The backbone's other methods, such as
-        `forward_features`, are conditioned too. It shares this model's weights.
+        `forward_features`, and its parts are conditioned too. It shares this model's weights.
         """
-        return _Conditioned(self, task)
+        return StandIn(self, task)
 
     def specialize(self, task: Task) -> nn.Module:
         """A copy of the backbone, of its own class, with one task folded into its norms.
@@ -191,7 +192,8 @@ class MATEModel(Overlay):
         self, method: str, task: Task | None, images: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         interface = self.mate.interface
-        stacked = isinstance(images, Tensor) and images.ndim == interface.image_dims + 1
+        takes_images = isinstance(images, Tensor) and "." not in method
+        stacked = takes_images and images.ndim == interface.image_dims + 1
         if task is not None:
             _check_rows(task, images, stacked)
         if stacked:
@@ -230,36 +232,12 @@ class MATEModel(Overlay):
             self.mate.film.reset()
 
 
-class _Conditioned(nn.Module):
-    def __init__(self, net: MATEModel, task: Task) -> None:
-        super().__init__()
-        self._net, self._task, self.training = net, task, net.training
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._net(*args, task=self._task, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_net":
-            return super().__getattr__(name)
-        value = getattr(self._net._backbone, name)
-        if isinstance(value, nn.Module) and self._net.mate.film is not None:
-            paths = (path for site in self._net.mate.film.sites for path in site.paths)
-            if not any(path.partition(".")[0] == name for path in paths):
-                return value
-        elif getattr(value, "__self__", None) is not self._net._backbone:
-            return value
-        return partial(self._call, name)
-
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
-            return getattr(self._net._backbone, name)(*args, **kwargs)
-        if not args or not isinstance(args[0], Tensor):
-            raise TypeError(f"Pass the images to {name} as its first positional argument.")
-        return self._net._call(name, self._task, *args, **kwargs)
-
-
 def call_method(method: str, args: tuple, kwargs: dict, backbone: nn.Module, images: Any) -> Any:
-    return (backbone if method == "forward" else getattr(backbone, method))(images, *args, **kwargs)
+    """`method` may be a dotted path. A `forward` is called through its module, for the hooks."""
+    target: Any = backbone
+    for name in method.split("."):
+        target = target if name == "forward" else getattr(target, name)
+    return target(images, *args, **kwargs)
 
 
 def _check_rows(task: Task, images: Tensor, stacked: bool) -> None:

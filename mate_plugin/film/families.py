@@ -66,7 +66,7 @@ def _folds(site: Site, norm: nn.Module, args: tuple, kwargs: dict) -> bool:
     scale, shift = torch.rand(2, site.channels, dtype=x.dtype, device=x.device) + 0.5
     with suppress(RuntimeError, TypeError, AttributeError, IndexError):  # a wrong guess can crash
         folded = site.run_folded(norm, scale, shift, x.clone(), *args[1:], **kwargs)
-        in_turn = site.run_in_turn(norm, scale[None], shift[None], x, *args[1:], **kwargs)
+        in_turn = site.run_in_turn(norm, scale[None], shift[None], 1, x, *args[1:], **kwargs)
         tolerance = max(1e-4, 8 * torch.finfo(x.dtype).eps)
         return torch.allclose(folded, in_turn, rtol=tolerance, atol=tolerance)
     return False

@@ -165,7 +165,8 @@ class FiLMInjector(nn.Module):
             norm = self._second(key, first)
             # A second norm follows its first, which is what hosts freeze. A fresh one cannot.
             training = norm.training if self.paper else first.training
-            layer = ConditionedNorm(site, first, norm, partial(supply.take, position), training)
+            film = partial(supply.take, position)
+            layer = ConditionedNorm(site, first, norm, film, len(images), training)
             for path in site.paths:
                 layers[path] = layer
         view = View(backbone, layers)

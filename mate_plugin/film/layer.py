@@ -26,6 +26,7 @@ class ConditionedNorm(nn.Module):
         original: nn.Module,
         norm: nn.Module,
         film: Callable[[], tuple[Tensor, Tensor]],
+        images: int,
         training: bool,
     ) -> None:
         super().__init__()
@@ -35,7 +36,7 @@ class ConditionedNorm(nn.Module):
             norm.__dict__[name] = original.__dict__[name]
         for name in _FORWARD_HOOKS:  # here, so that they see FiLM's output
             norm.__dict__[name], self.__dict__[name] = {}, original.__dict__[name]
-        self.__dict__.update(_site=site, _norm=norm, _film=film, training=training)
+        self.__dict__.update(_site=site, _norm=norm, _film=film, _images=images, training=training)
         if isinstance(norm, nn.LayerNorm) and not torch.compiler.is_compiling():
             # Unless a child has a hook, nn.TransformerEncoderLayer reads the weights directly.
             self._forward_pre_hooks[0] = _do_nothing
@@ -62,7 +63,7 @@ class ConditionedNorm(nn.Module):
             if scale.requires_grad and not (args or kwargs) and _treats_rows_alone(norm):
                 each = zip(scale, shift, x.chunk(tasks), strict=True)
                 return torch.cat([site.run_folded(norm, *task) for task in each])
-        return site.run_in_turn(norm, scale, shift, x, *args, **kwargs)
+        return site.run_in_turn(norm, scale, shift, self._images, x, *args, **kwargs)
 
     def _worth_looping(self, x: Tensor, tasks: int) -> bool:
         """A GPU pays for each call, and the compiler fuses FiLM into the norm by itself."""

@@ -24,19 +24,19 @@ class Site:
     def path(self) -> str:
         return self.paths[0]
 
-    def modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        """FiLM: x·scale + shift, for (G, C) scales over G equal groups of rows."""
-        groups, shape = len(scale), [1] * x.ndim
+    def modulate(self, x: Tensor, scale: Tensor, shift: Tensor, images: int) -> Tensor:
+        """FiLM: x·scale + shift, for (T, C) scales over T equal chunks of so many `images`."""
+        tasks, axis, shape = len(scale), self.row_axis, [1] * x.ndim
         shape[self.channel_axis] = self.channels
-        if groups > 1:
-            axis, together = self.row_axis, self.row_order == "together"
-            x = x.unflatten(axis, (groups, -1) if together else (-1, groups))
-            shape[axis : axis + 1] = (groups, 1) if together else (1, groups)
-            if self.channel_axis % (x.ndim - 1) < axis:
+        if tasks > 1:
+            if self.channel_axis % x.ndim < axis:
                 scale, shift = scale.T, shift.T
+            together = self.row_order == "together"
+            x = x.unflatten(axis, (1, tasks, -1) if together else (-1, tasks, images // tasks))
+            shape[axis : axis + 1] = (1, tasks, 1)
         scale, shift = (part.to(x.dtype).reshape(shape) for part in (scale, shift))
         x = torch.addcmul(shift, x, scale) if self.has_shift else x * scale
-        return x.flatten(axis, axis + 1) if groups > 1 else x
+        return x.flatten(axis, axis + 2) if tasks > 1 else x
 
     def fold(self, norm: Any, scale: Tensor, shift: Tensor) -> dict[str, Tensor]:
         """The weight and bias that make `norm` apply FiLM itself."""
@@ -62,12 +62,12 @@ class Site:
         return norm(*args, **kwargs)
 
     def run_in_turn(
-        self, norm: nn.Module, scale: Tensor, shift: Tensor, *args: Any, **kwargs: Any
+        self, norm: nn.Module, scale: Tensor, shift: Tensor, images: int, *args: Any, **kwargs: Any
     ) -> Tensor:
         """The norm, then FiLM. In a norm fused with its activation, FiLM goes between them."""
         drop = norm._modules.get("drop")
         if drop is None or not hasattr(norm, "act"):
-            return self.modulate(norm(*args, **kwargs), scale, shift)
+            return self.modulate(norm(*args, **kwargs), scale, shift, images)
         norm = shallow_copy(norm)
-        norm.__dict__["drop"] = lambda x: drop(self.modulate(x, scale, shift))
+        norm.__dict__["drop"] = lambda x: drop(self.modulate(x, scale, shift, images))
         return norm(*args, **kwargs)

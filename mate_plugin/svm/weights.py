@@ -52,7 +52,12 @@ def margin_gradient(
     solution = solve(features, targets, C, epsilon)
     problem, dual = solution.problem, solution.dual
     adjoint = solution.adjoint(2 * (problem.times(dual) - problem.ridge * dual))
-    return solution.pull_back(2 * solution.weights(), adjoint)
+    weights = solution.weights()
+    left, right = solution.pull_back(2 * weights, adjoint)
+    # If the images cannot be told apart, ω and its gradient are zero but for rounding.
+    noise = (problem.curvature - problem.ridge).sqrt() * dual.norm(2, (1, 2), True)
+    real = weights.norm(2, (1, 2), True) > 16 * torch.finfo(weights.dtype).eps * noise
+    return left * real, right
 
 
 class _Converged(torch.autograd.Function):
