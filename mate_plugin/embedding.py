@@ -91,7 +91,7 @@ class MATEEmbedder(nn.Module):
         tasks = as_tasks(features.detach(), "support features")
         classes = self._classes(labels, features.shape[:-1])
         if len(set(classes.counts)) > 1:
-            each = zip(features, labels, strict=True)
+            each = zip(features, classes.ranks, strict=True)
             return torch.stack([self._attention(*task) for task in each])
         size = self._sensitivity(tasks, classes).abs_()
         totals = size.sum((1, 2), keepdim=True)

@@ -14,9 +14,9 @@ def summarize(adapter: Adapter, backbone: nn.Module) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     added, own = (sum(p.numel() for p in part.parameters()) for part in (adapter, backbone))
-    frozen = ", frozen" if adapter.options["freeze_backbone"] else ""
+    frozen = "frozen " if adapter.options["freeze_backbone"] else ""
     lines.append(
         f"{len(rows) - 1} layers conditioned on {adapter.interface.feature_dim:,} features. "
-        f"Adapter: {added:,} parameters, {added / max(own, 1):.1%} of the backbone ({own:,}{frozen})."
+        f"Adapter: {added:,} parameters, {added / max(own, 1):.1%} of the {frozen}backbone's."
     )
     return "\n".join(lines)

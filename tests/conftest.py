@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import tiny_data
 import torch
 
 # Test processes run side by side, and the subprocesses that they start must repeat exactly.
@@ -16,3 +17,8 @@ def _seeded():
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ["MATE_PLUGIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return tiny_data.write(tmp_path_factory.mktemp("data"))

@@ -76,7 +76,7 @@ def test_two_threads_inside_the_backbone_at_once():
     queries = [query for _, _, query in episodes]
     expected = list(map(partial(conditioned, net), queries, tasks))
     barrier = threading.Barrier(2, timeout=30)
-    net.blocks[0].conv.register_forward_hook(lambda *_: barrier.wait() and None or None)
+    net.blocks[0].conv.register_forward_hook(lambda _, args, out: out + 0 * barrier.wait())
     with ThreadPoolExecutor(2) as pool:
         assert_close(list(pool.map(partial(run, net), queries, tasks)), expected)
 

@@ -83,8 +83,9 @@ def _differentiable_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None,
     *inputs, mean, variance = ctx.saved_tensors
     # Views, so that autograd does not also follow x back to the weights through earlier layers.
     x, weights, biases = inputs = [part.view_as(part) for part in inputs]
-    statistics = (None, None) if ctx.from_batch else (mean, variance)
-    normal = nn.functional.batch_norm(x, *statistics, training=ctx.from_batch, eps=ctx.eps)
+    if ctx.from_batch:
+        mean = variance = None
+    normal = nn.functional.batch_norm(x, mean, variance, training=ctx.from_batch, eps=ctx.eps)
     shape = (len(weights), 1, -1, *[1] * (x.ndim - 2))
     out = normal.unflatten(0, (len(weights), -1)) * weights.view(shape) + biases.view(shape)
     needed = [part for part in inputs if part.requires_grad]

@@ -1,6 +1,8 @@
 """The `mate-plugin` command."""
 
 import argparse
+import ctypes
+import platform
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +21,7 @@ _EXTRAS |= {"timm": "timm", "tensorboard": "tensorboard"}
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
+    keep_freed_memory()
     try:
         options.pop("command")(options)
     except (ValueError, OSError) as error:
@@ -31,6 +34,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     except KeyboardInterrupt:
         sys.exit("mate-plugin: interrupted. `train --resume` continues a run.")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, to fault it in again next step.
+
+    It is a setting of the whole process, so the command makes it and the library does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def _train(options: dict[str, Any]) -> None:
@@ -49,7 +63,8 @@ def _evaluate(options: dict[str, Any]) -> None:
 
 def _plot(options: dict[str, Any]) -> None:
     model = Model(options.pop("run"), pick_device(options.pop("device", None)))
-    print(*plot_run(model, Protocol(**{"split": "val", "episodes": 300} | options)), sep="\n")
+    options.setdefault("episodes", 300)
+    print(*plot_run(model, Protocol(split="val", **options)), sep="\n")
 
 
 def _at_least(least: float, kind: type = int) -> Callable[[str], Any]:

@@ -91,7 +91,7 @@ class Learner(nn.Module):
         labels = batch.query_labels.flatten()
         # Smoothing keeps the best scale finite when every query is right.
         losses = [F.cross_entropy(f * logits, labels, label_smoothing=0.05) for f in factors]
-        self.head.scale *= factors[torch.stack(losses).argmin()]
+        self.head.scale.mul_(factors[torch.stack(losses).argmin()])
 
     def _scaled(self, features: Tensor) -> Tensor:
         return (
@@ -124,7 +124,7 @@ def plain_learner(settings: Settings, download: bool = False) -> tuple[Learner, 
             "--backbone must be conv4 or resnet12, on images of 16 px or more, or timm/NAME; got "
             f"{settings.backbone!r} at {size} px."
         )
-    backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    backbone.to(memory_format=torch.channels_last)
     head, smoothing = HEADS[settings.head](), settings.label_smoothing or 0.0
     return Learner(backbone, head, settings.recipe == "fast", smoothing), preprocess
 

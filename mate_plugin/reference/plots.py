@@ -85,7 +85,7 @@ def attention(images: np.ndarray, weights: torch.Tensor) -> "Figure":
     by_class = weights.unflatten(0, (shots, ways)).transpose(0, 1).cpu()
     shares = by_class.sum(2) / by_class.sum()
     figure = _figure(1.1 * shots + 6, 1.2 * ways + 0.5)
-    left, right = figure.subfigures(1, 2, width_ratios=[1.1 * shots, 6])
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[1.1 * shots, 6])[0]
     left.suptitle("Share of the attention (a class a row)")
     for (way, shot), axis in np.ndenumerate(left.subplots(ways, shots, squeeze=False)):
         axis.imshow(images[shot, way])
@@ -93,7 +93,7 @@ def attention(images: np.ndarray, weights: torch.Tensor) -> "Figure":
         axis.set_axis_off()
     axis = right.subplots()
     ceiling = np.quantile(by_class.numpy(), 0.99)
-    heat = axis.imshow(by_class.flatten(0, 1), aspect="auto", interpolation="nearest", vmax=ceiling)
+    heat = axis.imshow(by_class.flatten(0, 1).numpy(), aspect="auto", interpolation="nearest", vmax=ceiling)
     axis.set(title="G", xlabel="feature", ylabel="support image, class by class")
     right.colorbar(heat)
     return figure

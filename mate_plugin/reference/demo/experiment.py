@@ -30,7 +30,7 @@ def run_demo(picture: Path = Path("mate-demo.svg"), steps: int = 600, seed: int 
     torch.manual_seed(seed)
     backbone = nn.Sequential(conv_block(3, 24), conv_block(24, 32), conv_block(32, 48))
     backbone.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten()])
-    backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    backbone.to(memory_format=torch.channels_last)
     shared = Learner(backbone, ProtoNetHead(), normalize=True)
     shared.head.scale.data.fill_(4)
     _fit("shared start", shared, Stage("baseline", steps // 2 + 1, 3e-3, 4, "adamw"), train, seed)
@@ -46,9 +46,8 @@ def run_demo(picture: Path = Path("mate-demo.svg"), steps: int = 600, seed: int 
 
     print(f"\n5-way 5-shot on unseen classes, {_TEST_EPISODES} episodes, % ± 95% interval")
     print(*paired_table(list(scores), list(scores.values())), sep="\n")
-    print(
-        f"  MATE against the mean embedding: {interval(scores['MATE'] - scores['mean embedding']):+}"
-    )
+    lead = interval(scores["MATE"] - scores["mean embedding"])
+    print(f"  MATE against the mean embedding: {lead:+}")
     picture.write_text(draw_picture(test, scores), encoding="utf-8")
     print(f"Picture: {picture}")
 

@@ -1,0 +1,179 @@
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import tiny_data
+import torch
+from torch.testing import assert_close
+
+from mate_plugin.reference import Batch, Episodes, Preprocess, ResNet12, Split, interval, load_split
+from mate_plugin.reference.backbones import DropBlock
+from mate_plugin.reference.cli import main
+from mate_plugin.reference.evaluate import Model, Protocol
+from mate_plugin.reference.run_folder import RunFolder
+from mate_plugin.reference.settings import HEADS, VARIANTS, Settings
+
+CIFAR_FS = Path(__file__).parents[2] / "shared" / "data" / "cifar-fs"
+
+
+def train(data, out, options):
+    small = "--backbone conv4 --episodes 1 --shot 2 --query 2 --val-episodes 2 --steps 2"
+    main(["train", "--data", str(data), "--out", str(out), *f"{small} {options}".split()])
+    return RunFolder(out)
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    options = "--head protonet --steps 20 --baseline-steps 2 --lr 0.01 --tensorboard"
+    return train(data, tmp_path_factory.mktemp("run"), options).path
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_the_loss_falls(data, tmp_path, head):
+    folder = train(data, tmp_path, f"--head {head} --recipe paper --variant film-svm --steps 70")
+    losses = [row["loss"] for row in folder.metrics() if "loss" in row]
+    assert np.mean(losses[-10:]) < 0.9 * np.mean(losses[:10])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_fast_scoring_equals_running_each_episode(data, tmp_path, variant):
+    train(data, tmp_path, f"--recipe paper --variant {variant}")
+    model, protocol = Model(str(tmp_path), torch.device("cpu")), Protocol(shot=2, episodes=7)
+    source, rows = model.episodes(protocol)
+    batch = Batch.of(source.preprocess(source.images[rows]), 2)
+    with torch.no_grad():
+        hits = model.learner.episode(batch)[0].argmax(2) == batch.query_labels
+    assert model.score(protocol, source, rows) == pytest.approx(100 * hits.double().mean(1).numpy())
+
+
+def test_compare_pairs_the_same_episodes(run, capsys):
+    main(
+        [
+            "compare",
+            str(run),
+            str(run),
+            f"{run}:baseline",
+            f"{run}:other-task",
+            "--shot",
+            "1",
+            "--episodes",
+            "40",
+        ]
+    )
+    _, _, same, baseline, other = capsys.readouterr().out.splitlines()
+    assert "+0.00 ± 0.00" in same and "± 0.00" not in baseline and "± 0.00" not in other
+    results = json.loads((run / "results.json").read_text())["results"]
+    assert len(results) == 3 and f"{results[1]['accuracy']:.2f}" in baseline
+
+
+def test_plots_and_tensorboard(run):
+    from PIL import Image
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    main(["plot", str(run), "--episodes", "20"])
+    assert all(
+        np.std(Image.open(run / f"{n}.png")) > 5 for n in ("curves", "embeddings", "attention")
+    )
+    logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("final/loss")
+    losses = [r["loss"] for r in RunFolder(run).metrics() if r["stage"] == "final" and "loss" in r]
+    assert [event.value for event in logged] == pytest.approx(losses)
+
+
+def test_a_frozen_timm_backbone_on_two_data_sets_in_mixed_precision(data, tmp_path):
+    other = tiny_data.write(tmp_path / "other", size=24, seed=1)
+    options = f"--data {other} --backbone timm/test_resnet --freeze --precision bfloat16"
+    folder = train(data, tmp_path / "run", f"{options} --recipe paper --head r2d2")
+    before, after = (
+        torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
+    )
+    assert_close({key: after[key] for key in before}, before, rtol=0, atol=0)
+
+
+def test_a_metaoptnet_checkpoint_is_a_baseline(data, tmp_path):
+    parts = [f"conv{i}.weight" for i in (1, 2, 3)] + ["downsample.0.weight"]
+    for norm in ("bn1", "bn2", "bn3", "downsample.1"):
+        parts += [
+            f"{norm}.{n}"
+            for n in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+        ]
+    weights = ResNet12().state_dict()
+    assert set(weights) == {f"layer{i}.0.{part}" for i in (1, 2, 3, 4) for part in parts}
+    theirs = {
+        "embedding": {f"module.{k}": v for k, v in weights.items()},
+        "head": {"scale": torch.tensor([7.0])},
+    }
+    torch.save(theirs, tmp_path / "theirs.pth", _use_new_zipfile_serialization=False)
+    options = f"--recipe paper --variant baseline --init {tmp_path / 'theirs.pth'} --val-query 1"
+    ours = torch.load(
+        train(data, tmp_path / "run", f"{options} --backbone resnet12").checkpoint(
+            "baseline", "best"
+        )
+    )
+    assert_close(ours["embedding"], weights, rtol=0, atol=0)
+    assert ours["head"]["scale"] == 7
+    with pytest.raises(SystemExit, match="does not fit the backbone"):
+        train(data, tmp_path / "conv4", options)
+
+
+def test_the_paper_recipe():
+    mini, cifar = (Settings(recipe="paper").resolved(size) for size in (84, 32))
+    assert (mini.shot, mini.label_smoothing, cifar.shot, cifar.label_smoothing) == (15, 0.1, 5, 0)
+    plan = [(s.steps, s.batch, s.rate, s.validations, s.val_episodes) for s in cifar.stages()]
+    assert plan == [(30_000, 8, 0.1, 30, 2000), (30_000, 8, 0.01, 30, 2000)] and cifar.final.penalty
+    assert [s.rate for s in Settings(recipe="paper", variant="film-kme").stages()] == [0.1]
+
+
+def test_resnet_12_features():
+    with torch.no_grad():
+        sizes = [
+            ResNet12(block)(torch.randn(2, 3, px, px)).shape[1] for px, block in ((32, 2), (84, 5))
+        ]
+    assert sizes == [2560, 16000]
+
+
+def test_dropblock_drops_squares_at_a_rising_rate():
+    drop, ones = DropBlock(3, 0.1, ramp_calls=2), torch.ones(64, 64, 10, 10)
+    dropped = [(drop(ones) == 0).float().mean().item() for _ in range(3)]
+    assert dropped == pytest.approx([0.05, 0.1, 0.1], abs=0.012)
+    output = drop(ones)
+    assert output.mean() == pytest.approx(1, abs=1e-3) and drop.eval()(ones) is ones
+    assert set((output == 0).sum((2, 3)).unique().tolist()).isdisjoint(range(1, 9))
+
+
+def test_episodes_never_repeat_an_image_or_mix_data_sets(data):
+    first = load_split(data, "train")
+    doubled = Split(np.tile(first.images, (2, 1, 1, 1)), np.tile(first.labels, 2), first.classes)
+    source = Episodes([doubled, load_split(data, "val")], n_way=4, n_shot=4, n_query=20)
+    rows = source.draw(np.random.default_rng(0), 30)
+    assert torch.equal(rows, source.draw(np.random.default_rng(0), 30))
+    assert all(len(source.images[episode].flatten(0, 1).unique(dim=0)) == 96 for episode in rows)
+    assert set((rows < len(doubled.images)).float().mean((1, 2)).tolist()) == {0, 1}
+    assert (rows // 24 == rows[:, :1] // 24).all()  # a column is a class
+
+
+def test_each_image_gets_its_own_augmentation():
+    preprocess = Preprocess.for_size(32)
+    images = torch.randint(256, (32, 32, 3), dtype=torch.uint8).expand(2, 8, 32, 32, 3)
+    expected = (images - torch.tensor(preprocess.mean)) / torch.tensor(preprocess.std)
+    assert_close(preprocess(images), expected.movedim(-1, -3))
+    assert len(preprocess(images, augment=True).flatten(0, 1).unique(dim=0)) == 16
+
+
+def test_interval():
+    assert f"{interval(np.array([1.0, 2, 3, 4]))}" == "2.50 ± 1.27"
+
+
+def test_the_demo(tmp_path, capsys):
+    main(["demo", "--steps", "4", "--picture", str(tmp_path / "demo.svg")])
+    accuracies = re.findall(r"  (\d+\.\d\d ± \d\.\d\d)", capsys.readouterr().out)
+    texts = list(ElementTree.parse(tmp_path / "demo.svg").getroot().itertext())
+    assert len(accuracies) == 4 and set(accuracies) <= set(texts)
+
+
+@pytest.mark.skipif(not CIFAR_FS.exists(), reason="needs CIFAR-FS")
+def test_real_images(tmp_path):
+    folder = train(CIFAR_FS, tmp_path, "--head metaoptnet --steps 10 --val-episodes 20")
+    assert folder.metrics()[-1]["val_accuracy"] > 30
