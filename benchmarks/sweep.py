@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from mate_plugin import Task, wrap_backbone
 
+from . import measure
+
 TIMM = """
 resnet10t resnet18 resnet26d resnext26ts seresnet18 ecaresnet26t res2net50_26w_4s resnest14d
 skresnet18 resnetv2_18 resnetv2_50d_gn resnetv2_50d_evos resnet50_gn densenet121 dla34 dpn48b
@@ -82,8 +84,7 @@ def unsettle(backbone, images):
 
 
 def distance(found, expected):
-    found, expected = (tree_leaves(output)[-1].flatten() for output in (found, expected))
-    return ((found - expected).norm() / expected.norm()).item()
+    return measure.distance(*(tree_leaves(output)[-1].flatten() for output in (found, expected)))
 
 
 def check(name):

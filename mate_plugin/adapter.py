@@ -1,6 +1,8 @@
 """Everything that MATE adds to a backbone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +47,14 @@ class Conditioner(nn.Module):
             self.register_buffer("count", torch.tensor(0))
         self.register_buffer("projection", None if projection is None else projection.detach())
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep the mean in float32 in a half-precision model, where its steps would round away."""
+        mean = self._buffers.get("mean")
+        super()._apply(fn, recurse)
+        if mean is not None and self.mean.element_size() < 4:
+            self.mean = mean.to(self.mean.device, torch.float32)
+        return self
+
     @torch.no_grad()
     def observe(self, embedding: Tensor) -> None:
         """Move the mean towards a (T, d) batch of embeddings."""
@@ -53,8 +63,8 @@ class Conditioner(nn.Module):
         self.count += 1
         rate = (1 / self.count).clamp(min=_MOMENTUM)
         step = rate * (normalize(embedding, dim=1).mean(0) - self.mean)
-        if torch.is_inference_mode_enabled() or self.__dict__.get("_is_replica"):
-            self.mean += step  # a new tensor would not outlive the mode, or the replica
+        if self.__dict__.get("_is_replica"):
+            self.mean += step  # a new tensor would not outlive DataParallel's replica
         else:  # a compiled graph may still need the old one for its backward pass
             self.mean = self.mean + step.to(self.mean.dtype)
 

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .overlay import BASE, Overlay
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_"))]
 
 
 class DualBatchNorm(Overlay):
@@ -30,6 +30,8 @@ class DualBatchNorm(Overlay):
         TypeError: `norm` is not a BatchNorm.
         ValueError: `norm` is lazy and has not run yet.
     """
+
+    _addition = "second"
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__(norm)
@@ -65,4 +67,4 @@ def _twin(norm: nn.Module) -> nn.Module:
     if any(nn.parameter.is_lazy(tensor) for tensor in (*norm.parameters(), *norm.buffers())):
         raise ValueError("The norm is lazy and has no size yet. Run one batch through it first.")
     # Hooks are left behind: copying one copies whatever it is bound to.
-    return copy.deepcopy(norm, {id(getattr(norm, name)): OrderedDict() for name in _HOOKS})
+    return copy.deepcopy(norm, {id(getattr(norm, name)): OrderedDict() for name in HOOKS})

@@ -8,12 +8,14 @@ import torch
 Result = TypeVar("Result")
 
 
+def run_eagerly(function: Callable[..., Result], *args: Any) -> Result:
+    """`function(*args)`, never traced. A decorator would import the compiler with this package."""
+    return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args)
+
+
 def run_exactly(function: Callable[..., Result], features: torch.Tensor, *args: Any) -> Result:
-    """`function(features, *args)` in the precision that it asks for, and never traced."""
-    if torch.compiler.is_compiling():
-        # Not a decorator, which would import the compiler with this package.
-        return torch.compiler.disable(run_exactly)(function, features, *args)
+    """`function(features, *args)`, never traced, and in the precision that it asks for."""
     if not torch.is_autocast_enabled(features.device.type):
-        return function(features, *args)
+        return run_eagerly(function, features, *args)
     with torch.autocast(features.device.type, enabled=False):
-        return function(features, *args)
+        return run_eagerly(function, features, *args)

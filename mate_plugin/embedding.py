@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import svm
-from .eager import run_exactly
+from .eager import run_eagerly, run_exactly
 from .support import Classes, Labels, as_tasks, require_finite
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
@@ -73,7 +73,7 @@ class MATEEmbedder(nn.Module):
 
     def check(self, labels: Labels, images_shape: Sequence[int]) -> None:
         """Refuse bad labels or too large a task before any features are computed."""
-        run_exactly(self._classes, torch.as_tensor(labels), images_shape)
+        run_eagerly(self._classes, labels, images_shape)
 
     def _classes(self, labels: Labels, images_shape: Sequence[int]) -> Classes:
         classes = Classes.of(labels, images_shape)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import adapter_file
 from .adapter import Adapter
+from .eager import run_eagerly
 from .outputs import merge_task_axis, pick_features, split_task_axis, take_rows
 from .overlay import BASE, Overlay
 from .stand_in import StandIn
@@ -38,6 +39,8 @@ class MATEModel(Overlay):
     every addition is under `mate`. Images with one more leading axis than the example are
     (tasks, rows, …), and the output keeps that axis.
     """
+
+    _addition = "mate"
 
     def __init__(self, backbone: nn.Module, adapter: Adapter) -> None:
         super().__init__(backbone)
@@ -82,6 +85,7 @@ class MATEModel(Overlay):
                 "images and labels a leading task axis."
             )
         task = self.embed_task(support_images, support_labels, *args[1:], **kwargs)
+        kwargs.pop("chunk_size", None)
         support = self._call(interface.method, task, support_images, *args[1:], **kwargs)
         return Episode(support, self._call(interface.method, task, *args, **kwargs), task.embedding)
 
@@ -105,6 +109,7 @@ class MATEModel(Overlay):
         interface = self.mate.interface
         leading = support_images.shape[: 1 + (support_images.ndim > interface.image_dims)]
         self.mate.embedder.check(support_labels, leading)
+        self._follow_backbone()
         inputs = ((support_images, *args), kwargs)
         inputs = merge_task_axis(inputs, leading) if len(leading) == 2 else inputs
         total = leading.numel()
@@ -120,13 +125,21 @@ class MATEModel(Overlay):
             output = call_method(interface.method, args[1:], kwargs, self._backbone, args[0])
             chunks.append(pick_features(output, interface.select, len(args[0])))
         features = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
-        return self.embed_features(features.unflatten(0, leading), support_labels)
+        return self._embed(features.unflatten(0, leading), support_labels)
 
     def embed_features(self, support_features: Tensor, support_labels: Labels) -> Task:
         """`embed_task` from unconditioned features (n, d) or (T, n, d) that you already have."""
+        self._follow_backbone()
+        return self._embed(support_features, support_labels)
+
+    def _follow_backbone(self) -> None:
+        if self.mate.film is not None and self.mate.film.seeds is not None:
+            run_eagerly(self.mate.film.follow_backbone)
+
+    def _embed(self, support_features: Tensor, support_labels: Labels) -> Task:
         embedding = self.mate.embedder(support_features, support_labels)
         batch = self.mate.checked(embedding)
-        if self.mate.training and self.mate.conditioner is not None:
+        if self.mate.training and torch.is_grad_enabled() and self.mate.conditioner is not None:
             self.mate.conditioner.observe(batch)
         return Task(embedding)
 
@@ -149,6 +162,7 @@ class MATEModel(Overlay):
         """
         if len(task) != 1 or self.mate.film is None:
             raise ValueError('specialize takes one task, such as task[0], and fusion="film".')
+        self._follow_backbone()
         condition = self.mate.condition(task[0].embedding, next(self.mate.parameters()).device)
         return self.mate.film.specialize(self._backbone, condition[0])
 
@@ -188,6 +202,12 @@ class MATEModel(Overlay):
     def __getitem__(self, index: Any) -> Any:
         return cast(Any, self._backbone)[index]
 
+    def __len__(self) -> int:
+        return len(cast(Any, self._backbone))
+
+    def __bool__(self) -> bool:
+        return True
+
     def _call(
         self, method: str, task: Task | None, images: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -207,7 +227,7 @@ class MATEModel(Overlay):
         else:
             task = task.to(images.device)
             condition = self.mate.condition(task.embedding, images.device)
-            whole = method == interface.method
+            whole = method == interface.method and not args and not kwargs
             output = self.mate.film.run(self._backbone, images, condition, task.index, call, whole)
         return split_task_axis(output, leading) if stacked else output
 

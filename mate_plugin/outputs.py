@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from .trees import map_tensors
 
 Select = int | str | Callable[[Any], Tensor] | None
 
@@ -39,20 +41,18 @@ def pick_features(output: Any, select: Select, rows: int) -> Tensor:
 
 def merge_task_axis(values: Any, leading: Sequence[int]) -> Any:
     """Every (T, rows, …) tensor in `values` as (T·rows, …)."""
-    return tree_map_only(Tensor, lambda t: t.flatten(0, 1) if t.shape[:2] == leading else t, values)
+    return map_tensors(lambda t: t.flatten(0, 1) if t.shape[:2] == leading else t, values)
 
 
 def split_task_axis(values: Any, leading: Sequence[int]) -> Any:
     """Every (T·rows, …) tensor in `values` as (T, rows, …)."""
     rows = (leading[0] * leading[1],)
-    return tree_map_only(
-        Tensor, lambda t: t.unflatten(0, leading) if t.shape[:1] == rows else t, values
-    )
+    return map_tensors(lambda t: t.unflatten(0, leading) if t.shape[:1] == rows else t, values)
 
 
 def take_rows(values: Any, total: int, rows: Tensor | slice) -> Any:
     """Some rows of every tensor in `values` that has one for each of `total` images."""
-    return tree_map_only(Tensor, lambda t: t[rows] if t.shape[:1] == (total,) else t, values)
+    return map_tensors(lambda t: t[rows] if t.shape[:1] == (total,) else t, values)
 
 
 def _tensors(output: Any) -> dict[str, Tensor]:

@@ -12,10 +12,11 @@ BASE = "_mate_base"
 class Overlay(nn.Module):
     """Holds a base module as a child whose name never shows.
 
-    The base's keys, parameter names and attributes are the overlay's own. Its other children are
-    additions: a checkpoint holds all of their keys, or none, and then `_seed` derives them from
-    the base.
+    The base's keys, parameter names and attributes are the overlay's own. A checkpoint holds all
+    the keys of the child named `_addition`, or none, and then `_seed` derives them from the base.
     """
+
+    _addition: str
 
     def __init__(self, base: nn.Module | None) -> None:
         super().__init__()
@@ -30,11 +31,8 @@ class Overlay(nn.Module):
         raise NotImplementedError
 
     def _seeded_by(self, keys: list[str]) -> bool:
-        """Whether loading these keys of the base outdates the additions."""
+        """Whether loading these keys of the base outdates the addition."""
         return bool(keys)
-
-    def _additions(self, prefix: str) -> tuple[str, ...]:
-        return tuple(f"{prefix}{name}." for name in self._modules if name != BASE)
 
     def __getattr__(self, name: str) -> Any:
         modules = self.__dict__.get("_modules", {})
@@ -74,22 +72,23 @@ class Overlay(nn.Module):
         return super().load_state_dict(state, strict, assign)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        additions = self._additions(prefix)
+        addition = f"{prefix}{self._addition}."
         given = [key for key in state_dict if key.startswith(prefix)]
-        added = {key for key in given if key.startswith(additions)}
+        added = {key for key in given if key.startswith(addition)}
         missing = [
             key
             for key in (self.state_dict(prefix=prefix) if added else ())
-            if key.startswith(additions) and key not in added
+            if key.startswith(addition) and key not in added
             if not key.endswith("num_batches_tracked")
         ]
         if missing:
             raise RuntimeError(
                 f"The checkpoint holds part of an adapter: {len(missing)} keys are missing, first "
                 f"{missing[0]!r}. Wrap with the options it was trained with, and do not filter its "
-                f"keys; or drop every key under {additions[0]!r} to load the backbone alone."
+                f"keys; or drop every key under {addition!r} to load the backbone alone."
             )
-        plain = [key.removeprefix(prefix) for key in given if key not in added]
+        own = tuple(f"{prefix}{name}." for name in self._modules if name != BASE)
+        plain = [key.removeprefix(prefix) for key in given if not key.startswith(own)]
         if BASE in self._modules:
             for key in plain:
                 state_dict[f"{prefix}{BASE}.{key}"] = state_dict.pop(prefix + key)
@@ -112,7 +111,7 @@ def _after_loading(module: Overlay, problems: Any) -> None:
     prefix, seed = module._loading
     if seed:
         module._seed()
-        additions = module._additions(prefix)
-        problems.missing_keys[:] = [k for k in problems.missing_keys if not k.startswith(additions)]
+        addition = f"{prefix}{module._addition}."
+        problems.missing_keys[:] = [k for k in problems.missing_keys if not k.startswith(addition)]
     for keys in problems:
         keys[:] = [key.replace(f"{prefix}{BASE}.", prefix, 1) for key in keys]

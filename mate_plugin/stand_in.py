@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from .trees import tensors_in
+
 if TYPE_CHECKING:
     from .model import MATEModel
     from .task import Task
@@ -61,8 +63,8 @@ class StandIn(nn.Module):
         return nn.Sequential(*parts) if isinstance(value, nn.Sequential) else list(parts)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+        if not tensors_in((args, kwargs)):
             return getattr(self._part(), name)(*args, **kwargs)
         if not args or not isinstance(args[0], Tensor):
-            raise TypeError(f"Pass the images to {name} as its first positional argument.")
+            raise TypeError(f"To be conditioned, {name} needs one tensor as its first argument.")
         return self._net._call(f"{self._path}.{name}".lstrip("."), self._task, *args, **kwargs)

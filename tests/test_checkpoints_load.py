@@ -45,6 +45,32 @@ def test_a_wrapped_checkpoint_loads(nested):
     assert torch.equal(features(target), features(source))
 
 
+@pytest.mark.parametrize("route", ["the backbone", "a merged state_dict"])
+def test_weights_loaded_behind_the_wrappers_back_seed_an_untrained_adapter(route):
+    plain, (support, labels, query) = Net().double(), episode()
+    plain(support)
+    plain.bn.weight.data.normal_()
+    net = wrap_backbone(backbone := Net().double(), support).eval()
+    if route == "the backbone":
+        backbone.load_state_dict(plain.state_dict())
+    else:
+        net.load_state_dict(net.state_dict() | plain.state_dict())
+    assert_close(net(query, task=net.embed_task(support, labels)), plain.eval()(query))
+    second = next(net.mate.film.norms.parameters())
+    second.data += 1  # now it is trained, and must be left alone
+    backbone.bn.weight.data.zero_()
+    net.embed_task(support, labels)
+    assert_close(second, plain.bn.weight + 1)
+
+
+def test_a_module_attached_later_is_not_part_of_the_adapter():
+    net, plain = trained(), Net().state_dict()
+    net.fc = nn.Linear(2, 2, bias=False)
+    assert net.load_state_dict(plain, strict=False).missing_keys == ["fc.weight"]
+    net.load_state_dict(plain | {"fc.weight": torch.ones(2, 2)})
+    assert net.fc.weight.sum() == 4
+
+
 @pytest.mark.parametrize("dropped", ["generators", "second", "conditioner"])
 def test_half_an_adapter_is_an_error_and_loads_nothing(dropped):
     net = trained()

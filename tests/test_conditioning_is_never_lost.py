@@ -96,7 +96,7 @@ def test_without_gradients(mode):
     oracle = reference_copy(net)
     with mode():
         found = net(query, task=net.embed_task(support, labels))
-    assert_close(found, conditioned(oracle, query, oracle.embed_task(support, labels)))
+        assert_close(found, conditioned(oracle, query, oracle.embed_task(support, labels)))
     net(query, support_images=support, support_labels=labels).query.sum().backward()
 
 

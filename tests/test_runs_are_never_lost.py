@@ -2,12 +2,14 @@ import errno
 import json
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import sys
 import time
 
 import pytest
+import tiny_data
 import torch
 from torch.testing import assert_close
 
@@ -121,6 +123,20 @@ def test_a_run_never_overwrites_another(data, tmp_path):
     ):
         main(arguments(data, tmp_path / "run", f"{options} --resume"))
     assert before == {path: path.read_bytes() for path in before}
+
+
+def test_an_unfinished_run_says_so_and_resumes_only_on_its_own_data(data, tmp_path, capsys):
+    out, options = tmp_path / "run", "--backbone conv4 --variant baseline --steps 1 --resume"
+    main(arguments(data, out, options))
+    plan = json.loads((out / "settings.json").read_text())
+    plan["stages"][0]["steps"] = 2
+    (out / "settings.json").write_text(json.dumps(plan))
+    main(["evaluate", str(out), "--episodes", "2"])
+    assert "unfinished: 1 of 2 steps" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="other images"):
+        main(arguments(tiny_data.write(tmp_path / "other", seed=1), out, options))
+    main(arguments(shutil.copytree(data, tmp_path / "moved"), out, options))
+    assert RunFolder(out).metrics()[-1]["step"] == 2
 
 
 def test_a_failed_start_leaves_the_folder_usable(data, tmp_path):

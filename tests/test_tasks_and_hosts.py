@@ -1,6 +1,7 @@
 """The wrapped model as a host codebase meets it."""
 
 from collections import namedtuple
+from dataclasses import make_dataclass
 
 import pytest
 import torch
@@ -229,3 +230,71 @@ def test_choosing_layers(options, paths):
 def test_wrapping_errors_name_the_cause(backbone, options, message):
     with pytest.raises(ValueError, match=message):
         trained(backbone(), **options)
+
+
+def test_a_backbone_that_collects_features_with_a_hook():
+    class Collecting(Net):
+        def __init__(self, in_a_dict):
+            super().__init__()
+            self.in_a_dict, self.store, self.kept = in_a_dict, {}, torch.zeros(2, 6, 8, 8)
+            self.blocks[1].conv.register_forward_hook(self.keep)
+
+        def keep(self, module, args, output):
+            self.kept = self.store["kept"] = output
+
+        def forward(self, images):
+            self.forward_features(images)
+            return self.store["kept"] if self.in_a_dict else self.kept
+
+    with pytest.raises(RuntimeError, match="Store such values in a dict"):
+        trained(Collecting(False))
+    net, (support, labels, query) = trained(Collecting(True)).eval(), episode()
+    task = net.embed_task(support, labels)
+    assert (net(query, task=task) - net(query)).abs().max() > 1e-2
+
+
+def test_an_argument_may_skip_layers():
+    class Early(Net):
+        def forward(self, images, early=False):
+            return self.bn(self.stem(images)) if early else super().forward(images)
+
+    net, (support, labels, query) = trained(Early()).eval(), episode()
+    task = net.embed_task(support, labels)
+    assert_close(net(query, task=task, early=True), net.specialize(task)(query, early=True))
+
+
+def test_hooks_on_a_norm_see_the_conditioned_output(scene):
+    net, task, query, _ = scene
+    seen = []
+    net.bn.register_forward_hook(lambda module, args, out: seen.append(module) or 2 * out)
+    net.bn.register_full_backward_hook(lambda module, *_: seen.append(module))
+    found = net(query[0], task=task[0])
+    found.sum().backward()
+    assert seen == [net.bn, net.bn]
+    assert_close(net.specialize(task[0])(query[0]), found)
+
+
+def test_a_dataclass_output_under_reentrant_checkpointing():
+    output = make_dataclass("Output", ["maps", "pooled"], frozen=True)
+    net, (support, labels, query) = trained(Structured(output), select="pooled"), episode(2)
+    net.reentrant = True
+    pooled = net(query, support_images=support, support_labels=labels).query.pooled
+    pooled.square().sum().backward()
+    assert pooled.shape == (2, 4, 6)
+    assert net.mate.film.generators.groups[0].output_bias.grad.any(2).all()
+
+
+def test_a_stand_in_never_drops_the_task(scene):
+    net, task, query, _ = scene
+    with pytest.raises(TypeError, match="one tensor as its first argument"):
+        net.conditioned(task[0]).forward_features([query[0]])
+
+
+def test_only_training_moves_the_centre_of_the_embeddings():
+    net, (support, labels, _) = trained().bfloat16(), episode(2, dtype=torch.bfloat16)
+    with torch.no_grad():
+        net.embed_task(support, labels)
+    net.eval().embed_task(support, labels)
+    assert not net.mate.conditioner.mean.any()
+    net.train().embed_task(support, labels)
+    assert net.mate.conditioner.mean.any() and net.mate.conditioner.mean.dtype == torch.float32

@@ -53,9 +53,14 @@ class Generators(nn.Module):
 
     @torch.no_grad()
     def reset_to_identity(self) -> None:
-        for name, parameter in self.named_parameters():
-            if "output" in name:
-                parameter.zero_()
+        for parameter in self._last_layers():
+            parameter.zero_()
+
+    def is_identity(self) -> bool:
+        return not any(parameter.any() for parameter in self._last_layers())
+
+    def _last_layers(self) -> list[nn.Parameter]:
+        return [parameter for name, parameter in self.named_parameters() if "output" in name]
 
 
 class _Group(nn.Module):

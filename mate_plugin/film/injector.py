@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..dual import DualBatchNorm
+from ..dual import HOOKS, DualBatchNorm
+from ..trees import tensors_in
 from .generators import Generators
 from .layer import ConditionedNorm
 from .probe import Run, find_sites, leaving_no_trace
@@ -21,6 +22,13 @@ from .supply import Film, InputNeedsGradient, Supply
 from .view import View, layer_at
 
 Preset = Literal["default", "paper"]
+
+
+_NOT_THE_SAME = (
+    "With identity FiLM the backbone does not compute what it did. A conditioned call runs on "
+    "copies of the modules above the norms, so they miss what a hook or a closure assigns to the "
+    "originals. Store such values in a dict or a list, or return them."
+)
 
 
 def call_forward(backbone: nn.Module, images: Tensor) -> Any:
@@ -87,12 +95,12 @@ class FiLMInjector(nn.Module):
         self.training = self.norms.training = backbone.training
         for key, site in zip(self.keys, self.sites, strict=True):
             if dual_norms and isinstance(layer_at(backbone, site.path), _BatchNorm):
-                self.norms[key] = dual = DualBatchNorm.beside(backbone, site.path)
-                if self.paper:
-                    cast(_BatchNorm, dual.second).reset_parameters()
-        with leaving_no_trace(backbone), leaving_no_trace(self):
-            pair = example_images[[0, -1]]
-            self.run(backbone, pair, like.new_zeros(1, condition_dim), None, run)
+                self.norms[key] = DualBatchNorm.beside(backbone, site.path)
+        self._check_identity(backbone, example_images[[0, -1]], like, run)
+        # What the second norms were copied as, for as long as they are untrained.
+        self.seeds: list[Tensor] | None = None if self.paper else self._second_state()
+        for dual in self._duals() if self.paper else ():
+            cast(_BatchNorm, dual.second).reset_parameters()
 
     def forward(
         self, backbone: nn.Module, images: Tensor, condition: Tensor, *args: Any, **kwargs: Any
@@ -137,14 +145,49 @@ class FiLMInjector(nn.Module):
             for key, site, (scale, shift) in zip(self.keys, self.sites, films, strict=True):
                 first = layer_at(backbone, site.path)
                 norm = copy.deepcopy(self._second(key, first)).train(first.training)
+                vars(norm).update({name: copy.copy(vars(first)[name]) for name in HOOKS})
                 norms[first] = folded_norm(site, norm, scale[0], shift[0])
         return copy_with(backbone, norms)
 
     def reset(self) -> None:
         """Go back to the identity: no FiLM, and second norms that equal the first."""
         self.generators.reset_to_identity()
-        for dual in self.norms.values():
-            cast(DualBatchNorm, dual)._seed()
+        for dual in self._duals():
+            dual._seed()
+        self.seeds = self._second_state()
+
+    def follow_backbone(self) -> None:
+        """Until training starts, copy the first norms again whenever they have changed.
+
+        Hosts load weights behind the wrapper's back: into their own reference to the backbone, or
+        merged into the wrapped model's own `state_dict`.
+        """
+        if self.seeds is None or self.__dict__.get("_is_replica"):
+            return
+        if not self.generators.is_identity() or not _equal(self._second_state(), self.seeds):
+            self.seeds = None
+        elif not _equal(
+            [t for d in self._duals() for t in d.first.state_dict().values()], self.seeds
+        ):
+            self.reset()
+
+    def _duals(self) -> list[DualBatchNorm]:
+        return cast(list[DualBatchNorm], list(self.norms.values()))
+
+    def _second_state(self) -> list[Tensor]:
+        return [t.clone() for dual in self._duals() for t in dual.second.state_dict().values()]
+
+    def _check_identity(self, backbone: nn.Module, images: Tensor, like: Tensor, run: Run) -> None:
+        films = [(like.new_ones(1, s.channels), like.new_zeros(1, s.channels)) for s in self.sites]
+        with leaving_no_trace(backbone):
+            expected = tensors_in(run(backbone, images))
+        with leaving_no_trace(backbone), leaving_no_trace(self):
+            try:
+                found = tensors_in(self._run(backbone, images, films, run, True, True))
+            except (AttributeError, TypeError) as error:
+                raise RuntimeError(_NOT_THE_SAME) from error
+        if not _equal(found, expected, tolerance=0.05):
+            raise RuntimeError(_NOT_THE_SAME)
 
     def _second(self, key: str, first: nn.Module) -> nn.Module:
         return cast(DualBatchNorm, self.norms[key]).second if key in self.norms else first
@@ -188,6 +231,13 @@ def floating_like(backbone: nn.Module, images: Tensor) -> Tensor:
     """A tensor with the dtype and device that additions to `backbone` should have."""
     tensors = (*backbone.parameters(), *backbone.buffers(), images, images.new_zeros(()).float())
     return next(tensor for tensor in tensors if tensor.is_floating_point())
+
+
+def _equal(found: list[Tensor], expected: list[Tensor], tolerance: float = 0.0) -> bool:
+    return len(found) == len(expected) and not any(
+        a.shape != b.shape or (a.double() - b.to(a).double()).norm() > tolerance * a.double().norm()
+        for a, b in zip(found, expected, strict=True)
+    )
 
 
 def _may_be_bypassed(backbone: nn.Module, site: Site) -> bool:

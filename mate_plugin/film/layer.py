@@ -1,18 +1,19 @@
 """What stands in for a norm layer during one conditioned call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..dual import HOOKS
 from .batch_norm import is_plain_batch_norm, task_batch_norm
 from .site import Site
 from .view import shallow_copy
 
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-_PRE_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_CALLBACKS = ("_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # With less than this much for each task, a loop over tasks costs more than it saves.
 _ENTRIES_WORTH_A_CALL = 16_384
 
@@ -32,10 +33,15 @@ class ConditionedNorm(nn.Module):
         super().__init__()
         norm = shallow_copy(norm)
         norm.__dict__["training"] = training
-        for name in _PRE_HOOKS:
-            norm.__dict__[name] = original.__dict__[name]
-        for name in _FORWARD_HOOKS:  # here, so that they see FiLM's output
-            norm.__dict__[name], self.__dict__[name] = {}, original.__dict__[name]
+        for name in [*HOOKS, "_is_full_backward_hook"]:
+            hooks = original.__dict__[name]
+            if name.startswith("_forward_pre"):  # which may set the weight, as pruning does
+                norm.__dict__[name] = hooks
+                continue
+            if name in _CALLBACKS:  # on this module, so that they see FiLM's output
+                hooks = {key: partial(_call_as, original, hook) for key, hook in hooks.items()}
+                norm.__dict__[name] = {}
+            self.__dict__[name] = hooks
         self.__dict__.update(_site=site, _norm=norm, _film=film, _images=images, training=training)
         if isinstance(norm, nn.LayerNorm) and not torch.compiler.is_compiling():
             # Unless a child has a hook, nn.TransformerEncoderLayer reads the weights directly.
@@ -76,6 +82,10 @@ def _treats_rows_alone(norm: nn.Module) -> bool:
     if isinstance(norm, _BatchNorm):
         return not norm.training and norm.running_mean is not None
     return isinstance(norm, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
+
+
+def _call_as(original: nn.Module, hook: Callable, _: nn.Module, *args: Any) -> Any:
+    return hook(original, *args)
 
 
 def _do_nothing(module: nn.Module, args: Any) -> None:

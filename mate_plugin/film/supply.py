@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from ..trees import map_tensors, tensors_in
 
 Film = tuple[Tensor, Tensor]
 
@@ -46,9 +47,9 @@ class Supply:
         """`output`, such that a backward pass from it reaches the anchor."""
         if not self.copies:
             return output
-        return tree_map_only(
-            Tensor, lambda t: t + self.anchor if t.is_floating_point() else t, output
-        )
+        if not tensors_in(output):
+            raise RuntimeError(_no_gradient(self.paths[next(iter(self.copies))]))
+        return map_tensors(lambda t: t + self.anchor if t.is_floating_point() else t, output)
 
 
 class _Anchor(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Scoring finished runs, alone or in pairs on the same episodes."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -54,6 +55,12 @@ class Model:
         checkpoints.restore(self.learner, contents)
         self.learner.to(device).eval()
         self.step = contents["step"]
+        planned = next(stage.steps for stage in stages if stage.name == self.stage)
+        done = max(
+            (r["step"] for r in self.folder.metrics() if r["stage"] == self.stage), default=0
+        )
+        if done < planned:
+            self.name += f" (unfinished: {done} of {planned} steps)"
 
     def episodes(self, protocol: Protocol) -> tuple[Episodes, torch.Tensor]:
         data = protocol.data or self.settings.data
@@ -73,7 +80,12 @@ class Model:
         key = asdict(protocol) | {"data": list(protocol.data or self.settings.data)}
         mean, half_width = interval(accuracies)
         result = {"checkpoint_step": self.step, "accuracy": mean, "interval_95": half_width}
-        self.folder.add_result({"stage": self.stage, "other_task": self.other_task, **key}, result)
+        try:
+            self.folder.add_result(
+                {"stage": self.stage, "other_task": self.other_task, **key}, result
+            )
+        except OSError as error:
+            print(f"The result was not saved in {self.folder.path}: {error}", file=sys.stderr)
         return accuracies
 
 

@@ -93,7 +93,9 @@ def attention(images: np.ndarray, weights: torch.Tensor) -> "Figure":
         axis.set_axis_off()
     axis = right.subplots()
     ceiling = np.quantile(by_class.numpy(), 0.99)
-    heat = axis.imshow(by_class.flatten(0, 1).numpy(), aspect="auto", interpolation="nearest", vmax=ceiling)
+    heat = axis.imshow(
+        by_class.flatten(0, 1).numpy(), aspect="auto", interpolation="nearest", vmax=ceiling
+    )
     axis.set(title="G", xlabel="feature", ylabel="support image, class by class")
     right.colorbar(heat)
     return figure

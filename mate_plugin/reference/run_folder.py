@@ -41,9 +41,13 @@ class RunFolder:
                 left_by_a_kill.unlink()
             yield
 
-    def write_plan(self, settings: Settings, stages: list[Stage]) -> None:
+    def write_plan(self, settings: Settings, stages: list[Stage], data_checksum: int) -> None:
+        if self.exists() and _read_json(self._settings)["data_checksum"] != data_checksum:
+            raise ValueError(
+                f"{self.path} was started on other images or labels than --data holds."
+            )
         plan = {"settings": asdict(settings), "stages": [asdict(stage) for stage in stages]}
-        _write_json(self._settings, plan)
+        _write_json(self._settings, plan | {"data_checksum": data_checksum})
 
     def plan(self) -> tuple[Settings, list[Stage]]:
         """The stages are stored too, so that a later version's recipes cannot change a run."""

@@ -86,10 +86,21 @@ class Settings:
         object.__setattr__(self, "data", tuple(self.data))
         if self.freeze and self.variant == "plain":
             raise ValueError("--freeze leaves --variant plain nothing to train. Use blind.")
-        if (self.freeze or self.init) and not VARIANTS[self.variant].from_baseline:
+        if (self.freeze or self.init or self.pretrained) and not VARIANTS[
+            self.variant
+        ].from_baseline:
             raise ValueError(
-                f"--variant {self.variant} trains from scratch: no --init or --freeze."
+                f"--variant {self.variant} trains from scratch: no --init, --pretrained or "
+                "--freeze."
             )
+        given = self.init or self.pretrained
+        if (
+            given
+            and self.variant == "baseline"
+            and not self.baseline_steps
+            and (self.steps or self.lr)
+        ):
+            raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
         if self.pretrained and not self.backbone.startswith("timm/"):
             raise ValueError("--pretrained needs a timm/… backbone. For a checkpoint use --init.")
 

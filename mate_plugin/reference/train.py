@@ -1,5 +1,6 @@
 """A whole run: its settings, its data and its stages."""
 
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -53,7 +54,7 @@ def train(
         train_splits = load_splits(settings.data, "train", settings.image_size)
         settings = settings.resolved(train_splits[0].images.shape[1])
         val_splits = load_splits(settings.data, "val", settings.image_size)
-        board = None
+        board, checksum = None, _checksum([*train_splits, *val_splits])
         if tensorboard and world.rank == 0:
             import tensorboard as _  # noqa: F401 (so that its absence is reported by name)
             from torch.utils.tensorboard import SummaryWriter
@@ -78,7 +79,7 @@ def train(
             draw = _prepare(learner.to(world.device), settings, stage, episodes, fresh=not latest)
 
             # Only now that the data and the weights have loaded is the folder written to.
-            world.on_first(partial(folder.write_plan, settings, stages))
+            world.on_first(partial(folder.write_plan, settings, stages, checksum))
             world.on_first(partial(folder.rewind_metrics, metrics_length))
             if tensorboard and world.rank == 0 and board is None:
                 board = stack.enter_context(SummaryWriter(folder.path / "tensorboard"))
@@ -103,13 +104,21 @@ def _plan(folder: RunFolder, options: dict[str, Any]) -> tuple[Settings, list[St
         return settings, settings.stages()
     stored, stages = folder.plan()
     settings = replace(stored, **options)
-    # The data may have moved; anything else would make it another run.
+    # The data may have moved, and memory may have run out; anything else makes another run.
+    free = ("data", "accumulate")
     if changed := [
-        k for k, v in asdict(stored).items() if k != "data" and getattr(settings, k) != v
+        k for k, v in asdict(stored).items() if k not in free and getattr(settings, k) != v
     ]:
         was = ", ".join(f"--{key.replace('_', '-')} {getattr(stored, key)}" for key in changed)
         raise ValueError(f"{folder.path} was started with {was}. Resume with that, or a new --out.")
     return settings, stages
+
+
+def _checksum(splits: list[Split]) -> int:
+    checksum = 0
+    for split in splits:
+        checksum = zlib.crc32(split.images.data, zlib.crc32(split.labels.data, checksum))
+    return checksum
 
 
 def _absolute(path: str) -> str:

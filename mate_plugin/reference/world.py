@@ -1,5 +1,6 @@
 """The processes of a run: one, or those that `torchrun` started."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,5 +74,7 @@ def join_world(device_name: str | None) -> Iterator[World]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield World(device, distributed.get_rank(), distributed.get_world_size())
+        gc.collect()  # DistributedDataParallel can abort the process if it outlives the group
+        distributed.barrier()
     finally:
         distributed.destroy_process_group()
