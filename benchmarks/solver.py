@@ -53,8 +53,8 @@ def dense_head(query, support, labels):
 
 def forward_and_backward(head, query, support, labels):
     support = support.detach().requires_grad_()
-    loss = head(query, support, labels).logsumexp(2).sum()
-    return torch.autograd.grad(loss, support)[0]
+    logits = head(query, support, labels)
+    return torch.autograd.grad(logits, support, logits.detach())[0]
 
 
 def _beside_others(title, sides):

@@ -62,6 +62,8 @@ def overhead():
     for name, (build, size, shape) in BACKBONES.items():
         backbone = build().to(DEVICE, memory_format=torch.channels_last).eval()
         net = wrap_backbone(backbone, images(1, 1, size)[0])
+        for parameter in net.mate.film.generators.parameters():  # trained, but barely
+            parameter.data += 1e-9
         small = name == "ResNet-12, 84 px" and DEVICE.type == "cpu"
         shapes = {"eval": (1, 1, 3) if small else (1, 5, 15)}
         shapes["train"] = shape if DEVICE.type == "cpu" else (8, 5, 6)

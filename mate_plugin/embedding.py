@@ -85,25 +85,33 @@ class MATEEmbedder(nn.Module):
         return f"{self.kind!r}, C={self.C}, epsilon={self.epsilon}, solver={self.solver!r}"
 
     def _embed(self, features: Tensor, labels: Labels) -> Tensor:
-        return (self._attention(features, labels) * features).sum(-2)
+        size, constant = self._weights(features, labels)
+        weighted = size * features if features.requires_grad else size.mul_(features)
+        return weighted.sum(-2) * constant
 
     def _attention(self, features: Tensor, labels: Labels) -> Tensor:
+        size, constant = self._weights(features, labels)
+        return size.mul_(constant[..., None])
+
+    def _weights(self, features: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+        """G in two factors, |∂‖ω‖²/∂X| and c, which saves a pass over it."""
         tasks = as_tasks(features.detach(), "support features")
         classes = self._classes(labels, features.shape[:-1])
         if len(set(classes.counts)) > 1:
-            each = zip(features, classes.ranks, strict=True)
-            return torch.stack([self._attention(*task) for task in each])
+            sizes, constants = zip(*map(self._weights, features, classes.ranks), strict=True)
+            return torch.stack(sizes), torch.stack(constants)
         size = self._sensitivity(tasks, classes).abs_()
         totals = size.sum((1, 2), keepdim=True)
-        if not totals.all():
-            size.masked_fill_(totals == 0, 1)
+        if size.dtype != tasks.dtype or not (totals > 1e-20).all():  # c must fit the dtype too
+            size = torch.where(totals > 0, size / totals, 1).to(tasks.dtype)
             totals = size.sum((1, 2), keepdim=True)
-        return size.mul_(tasks.shape[2] / totals).to(tasks.dtype).view(features.shape)
+        return size.view(features.shape), (tasks.shape[2] / totals).view(*features.shape[:-2], 1)
 
     def _sensitivity(self, tasks: Tensor, classes: Classes) -> Tensor:
         if self.kind == "svm" and self.solver == "torch":
-            targets = classes.one_hot(tasks)
-            return torch.bmm(*svm.margin_gradient(tasks, targets, self.C, self.epsilon))
+            with torch.inference_mode():  # which makes each small operation cheaper
+                factors = svm.margin_gradient(tasks, classes.one_hot(tasks), self.C, self.epsilon)
+            return torch.bmm(*factors)
         require_finite(tasks, "support features")
         if self.kind == "uniform":
             return torch.ones_like(tasks)

@@ -1,5 +1,7 @@
 """What the heads share: shapes, labels, checks and the learned scale."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -34,10 +36,11 @@ class Head(nn.Module):
                 f"{tuple(support.shape)} must agree in the number of tasks and of features."
             )
         logits = self._logits(queries, supports, Classes.of(labels, support.shape[:-1]))
-        if not logits.detach().sum().isfinite():
+        if not math.isfinite(logits.detach().sum()):
             require_finite(supports, "support features")
             require_finite(queries, "query features")
-        return logits.to(queries.dtype).view(*query.shape[:-1], logits.shape[-1])
+        return (logits if query.ndim == 3 else logits[0]).mT.contiguous()
 
     def _logits(self, query: Tensor, support: Tensor, classes: Classes) -> Tensor:
+        """(T, m, q): in this order the backward pass reads memory several times faster."""
         raise NotImplementedError

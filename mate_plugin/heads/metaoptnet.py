@@ -51,4 +51,4 @@ class MetaOptNetHead(Head):
         weights = svm.svm_weights(
             support, classes.one_hot(support), self.C, self.epsilon, self.solver, iterations
         )
-        return query.bmm(weights.to(query.dtype).mT)
+        return weights.to(query.dtype).bmm(query.mT)

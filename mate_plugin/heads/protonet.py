@@ -21,5 +21,5 @@ class ProtoNetHead(Head):
         # Distances ignore a common offset, and their rounding error does not.
         centre = means.detach().mean(1, keepdim=True)
         query, means = query - centre, means - centre
-        lengths = query.square().sum(2, keepdim=True) + means.square().sum(2)[:, None]
-        return (2 * query.bmm(means.mT) - lengths) / query.shape[2]
+        lengths = means.square().sum(2, keepdim=True) + query.square().sum(2)[:, None]
+        return (2 * means.bmm(query.mT) - lengths) / query.shape[2]

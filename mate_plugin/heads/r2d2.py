@@ -31,4 +31,4 @@ class R2D2Head(Head):
         gram = support.bmm(support.mT)
         gram.diagonal(dim1=1, dim2=2).add_(self.ridge)
         dual = torch.linalg.solve_ex(gram, classes.one_hot(support).mT).result
-        return query.bmm(support.mT.bmm(dual).to(query.dtype))
+        return dual.mT.bmm(support).to(query.dtype).bmm(query.mT)

@@ -153,7 +153,8 @@ def _paper(settings: Settings) -> tuple[Stage, Stage]:
 def _fast(settings: Settings) -> tuple[Stage, Stage]:
     steps = 6000 if settings.backbone == "conv4" else 18_000
     baseline = Stage("baseline", steps, rate=0.05, batch=128, whole_classes=True)
-    final = Stage("final", 600, rate=1e-3, batch=settings.episodes or 4, optimizer="adamw")
-    return baseline, final if settings.final.from_baseline else replace(
-        final, steps=steps // 2 + 600
-    )
+    # A backbone that is already trained loses validation accuracy at 1e-3.
+    length, rate = (400, 2e-3) if settings.freeze else (600, 2e-4)
+    if not settings.final.from_baseline:
+        length, rate = length + steps // 2, 1e-3  # about as many images as both stages draw
+    return baseline, Stage("final", length, rate, settings.episodes or 4, optimizer="adamw")

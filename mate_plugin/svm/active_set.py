@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .newton import FASTER_FACTORED, System, newton_system
 from .problem import Problem
@@ -34,7 +35,7 @@ def active_set(
         step, multipliers = system.solve(descent, -dual.sum(1, keepdim=True), reduction=1e-2)
         dual = dual + step
         pressure = descent - problem.times(step) - multipliers  # 0 if free, ≥ 0 at a bound
-        tolerance = _TOLERANCE + _ROUNDING * problem.curvature * dual.norm(1, (1, 2), True)
+        tolerance = _TOLERANCE + _ROUNDING * problem.curvature * vector_norm(dual, 1, (1, 2), True)
         violation = torch.where(free, (dual - problem.upper) * problem.curvature, -pressure)
         error = torch.maximum(violation, pressure.abs() * free)
         settled = (error <= tolerance).flatten(1).all(1)

@@ -32,17 +32,18 @@ class Factored:
         blocks.diagonal(dim1=2, dim2=3).add_(1 - slackness)
         factors = torch.linalg.cholesky_ex(blocks).L
         # (H + D_c)⁻¹ = half_cᵀ half_c
-        self.half = torch.linalg.solve_triangular(factors, root.diag_embed(), upper=False)
-        self.stacked = self.half.flatten(1, 2)
+        half = torch.linalg.solve_triangular(factors, root.diag_embed(), upper=False).contiguous()
+        self.half, self.stacked = half.flatten(0, 1), half.flatten(1, 2)
         self.schur = torch.linalg.cholesky_ex(self.stacked.mT.bmm(self.stacked)).L
 
     def solve(self, rhs: Tensor, sums: Tensor | float, reduction: float) -> tuple[Tensor, Tensor]:
         """x (T, m, n) and ν (T, 1, n), exact to rounding whatever the `reduction`."""
-        inner = rhs[:, :, None] @ self.half.mT
-        excess = inner.flatten(1)[:, None].bmm(self.stacked) - sums
+        tasks, _, n_images = rhs.shape
+        inner = rhs.reshape(-1, 1, n_images).bmm(self.half.mT).view(tasks, 1, -1)
+        excess = inner.bmm(self.stacked) - sums
         multipliers = torch.cholesky_solve(excess.mT, self.schur).mT
-        inner = inner - multipliers.bmm(self.stacked.mT).view_as(inner)
-        return (inner @ self.half)[:, :, 0], multipliers
+        inner = inner.baddbmm(multipliers, self.stacked.mT, alpha=-1)
+        return inner.view(-1, 1, n_images).bmm(self.half).view_as(rhs), multipliers
 
 
 class Iterative:
@@ -51,8 +52,7 @@ class Iterative:
     def __init__(self, problem: Problem, slackness: Tensor) -> None:
         self.problem = problem
         self.barrier = torch.where(slackness > 0, (1 - slackness) / slackness, 0)
-        diagonal = problem.hessian.diagonal(dim1=1, dim2=2)[:, None]
-        self.inverse_diagonal = slackness / (slackness * diagonal + (1 - slackness))
+        self.inverse_diagonal = slackness / (slackness * problem.diagonal + (1 - slackness))
         self.shares = self.inverse_diagonal / self.inverse_diagonal.sum(1, keepdim=True)
 
     def solve(self, rhs: Tensor, sums: Tensor | float, reduction: float) -> tuple[Tensor, Tensor]:

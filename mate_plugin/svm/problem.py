@@ -35,9 +35,10 @@ def check_size(n_images: int, n_classes: int) -> None:
 @dataclass
 class Problem:
     features: Tensor  # X (T, n, d), in the precision that products with it need
-    hessian: Tensor  # K + εI (T, n, n), float64 like the rest
+    stored: Tensor | None  # K + εI (T, n, n), float64 like the rest, unless X is much smaller
+    diagonal: Tensor  # of K + εI (T, 1, n)
     ridge: Tensor  # ε (T, 1, 1)
-    curvature: Tensor  # the Hessian's largest entry (T, 1, 1)
+    curvature: Tensor  # the largest entry of K + εI (T, 1, 1)
     targets: Tensor  # Y (T, m, n)
     upper: Tensor  # C·Y
 
@@ -45,27 +46,41 @@ class Problem:
     def build(cls, features: Tensor, targets: Tensor, C: float, epsilon: float) -> Problem:
         """Form the Hessian: from a float32 product where that is accurate enough."""
         features = features.float() if _float32_will_do(features) else features.double()
-        gram, lengths, longest = _gram(features)
+        gram, squares = _gram(features)
+        longest = squares.max().item()
         if features.dtype == torch.float32 and not longest <= _FLOAT32_RANGE * epsilon:
-            features = features.double()
-            gram, lengths, longest = _gram(features)
+            return cls.build(features.double(), targets, C, epsilon)
         if not math.isfinite(longest):
             require_finite(features, "support features")
             raise ValueError("The support features overflow float64 when squared. Rescale them.")
-        ridge = (lengths / _FLOAT64_RANGE).clamp(min=epsilon)
-        gram.diagonal(dim1=1, dim2=2).add_(ridge[:, 0])
-        targets = targets.double()
-        return cls(features, gram, ridge, lengths + ridge, targets, C * targets)
+        largest = squares.amax(2, keepdim=True)
+        ridge = (largest / _FLOAT64_RANGE).clamp(min=epsilon)
+        diagonal, targets = squares + ridge, targets.double()
+        if gram is not None:
+            gram.diagonal(dim1=1, dim2=2).add_(ridge[:, 0])
+        return cls(features, gram, diagonal, ridge, largest + ridge, targets, C * targets)
+
+    @property
+    def hessian(self) -> Tensor:
+        if self.stored is not None:
+            return self.stored
+        ridge = self.ridge.expand_as(self.diagonal)[:, 0].diag_embed()
+        return ridge.baddbmm(self.features, self.features.mT)
 
     def times(self, dual: Tensor) -> Tensor:
-        """`dual` times the Hessian, through X where that takes fewer operations."""
-        _, n_images, n_features = self.features.shape
-        if 2 * n_features < n_images and self.features.dtype == torch.float64:
-            return torch.baddbmm(self.ridge * dual, dual.bmm(self.features), self.features.mT)
-        return dual.bmm(self.hessian)
+        """`dual` times the Hessian."""
+        if self.stored is not None:
+            return dual.bmm(self.stored)
+        return torch.baddbmm(self.ridge * dual, dual.bmm(self.features), self.features.mT)
 
     def select(self, tasks: Tensor) -> Problem:
-        return Problem(*(part[tasks] for part in vars(self).values()))
+        parts: list = [part if part is None else part[tasks] for part in vars(self).values()]
+        return Problem(*parts)
+
+
+def _is_narrow(features: Tensor) -> bool:
+    """Are two products with X cheaper than one with K?"""
+    return 2 * features.shape[2] < features.shape[1]
 
 
 def _float32_will_do(features: Tensor) -> bool:
@@ -73,12 +88,14 @@ def _float32_will_do(features: Tensor) -> bool:
     return (
         features.dtype != torch.float64
         and features.is_cpu
-        and features.shape[1] <= 2 * features.shape[2]
+        and not _is_narrow(features)
         and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     )
 
 
-def _gram(features: Tensor) -> tuple[Tensor, Tensor, float]:
+def _gram(features: Tensor) -> tuple[Tensor | None, Tensor]:
+    """K, unless X is narrow, and its diagonal."""
+    if _is_narrow(features):
+        return None, features.detach().square().sum(2)[:, None]
     gram = features.bmm(features.mT).double()
-    lengths = gram.detach().diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
-    return gram, lengths, lengths.max().item()
+    return gram, gram.detach().diagonal(dim1=1, dim2=2)[:, None]

@@ -10,6 +10,7 @@ from .active_set import active_set
 from .interior_point import iterates
 from .newton import FITS_FACTORED, System, newton_system
 from .problem import Problem
+from .warm_start import warm_start
 
 _ACTIVE_SET_STEPS = 30
 _INTERIOR_POINT_STEPS = 100
@@ -30,19 +31,11 @@ class Solution:
         """Z, such that a gradient with respect to A becomes −ZᵀA with respect to K."""
         return self.system.solve(dual_gradient, 0.0, reduction=1e-8)[0]
 
-    def pull_back(self, weights_gradient: Tensor, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        """Factors (T, n, 2m) and (T, 2m, d) of the total gradient with respect to X."""
-        features = self.problem.features
-        both = torch.cat([self.dual, adjoint], 1).to(features.dtype)
-        weights, moved = both.bmm(features).chunk(2, 1)
-        return both.mT, torch.cat([weights_gradient - moved, -weights], 1)
-
 
 def solve(features: Tensor, targets: Tensor, C: float, epsilon: float) -> Solution:
     """Solve a batch of tasks to optimality. No autograd is involved."""
     problem = Problem.build(features.detach(), targets, C, epsilon)
-    start = torch.zeros_like(problem.targets)
-    dual, free, settled, system = active_set(problem, start, start == 0, _ACTIVE_SET_STEPS)
+    dual, free, settled, system = active_set(problem, *warm_start(problem), _ACTIVE_SET_STEPS)
     if not settled.all():
         hard = ~settled
         dual[hard], free[hard] = _solve_surely(problem.select(hard))

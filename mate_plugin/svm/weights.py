@@ -5,12 +5,14 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from ..eager import run_exactly
 from .cvx import cvx_dual
 from .interior_point import iterates
 from .newton import FASTER_FACTORED
 from .problem import Problem
-from .solution import solve
+from .solution import Solution, solve
 
 Solver = Literal["torch", "cvxpylayers"]
 SOLVERS = get_args(Solver)
@@ -51,27 +53,42 @@ def margin_gradient(
     """∂‖ω‖²/∂X with A moving as X moves, as factors (T, n, 2m) and (T, 2m, d)."""
     solution = solve(features, targets, C, epsilon)
     problem, dual = solution.problem, solution.dual
-    adjoint = solution.adjoint(2 * (problem.times(dual) - problem.ridge * dual))
-    weights = solution.weights()
-    left, right = solution.pull_back(2 * weights, adjoint)
+    adjoint = solution.adjoint(problem.times(dual).addcmul_(problem.ridge, dual, value=-1))  # Z / 2
+    # (2AᵀA − AᵀZ − ZᵀA)X = −2·[Z/2 − A, A]ᵀ [A, Z/2] X
+    dtype = problem.features.dtype
+    right = torch.cat([dual, adjoint], 1).to(dtype).bmm(problem.features)
+    left = torch.cat([adjoint - dual, dual], 1).mT
     # If the images cannot be told apart, ω and its gradient are zero but for rounding.
-    noise = (problem.curvature - problem.ridge).sqrt() * dual.norm(2, (1, 2), True)
-    real = weights.norm(2, (1, 2), True) > 16 * torch.finfo(weights.dtype).eps * noise
-    return left * real, right
+    noise = (problem.curvature - problem.ridge).sqrt() * vector_norm(dual, 2, (1, 2), True)
+    size = vector_norm(right[:, : dual.shape[1]], 2, (1, 2), True)
+    return (left * (-2 * (size > 16 * torch.finfo(dtype).eps * noise))).to(dtype), right
 
 
 class _Converged(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, targets: Tensor, C: float, epsilon: float) -> Tensor:
-        ctx.solution = solve(features, targets, C, epsilon)
-        ctx.save_for_backward(features)
-        return ctx.solution.weights()
+        with torch.inference_mode():  # which makes each small operation cheaper
+            ctx.solution = solve(features, targets, C, epsilon)
+        weights = ctx.solution.weights()
+        ctx.save_for_backward(features, weights)
+        return weights
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (features,) = ctx.saved_tensors  # raises if they were overwritten since
-        solution = ctx.solution
-        with torch.autocast(features.device.type, enabled=False):
-            adjoint = solution.adjoint(gradient.bmm(solution.problem.features.mT).double())
-            return torch.bmm(*solution.pull_back(gradient, adjoint)), None, None, None
+        return (
+            run_exactly(_pull_back, gradient, ctx.saved_tensors[1], ctx.solution),
+            None,
+            None,
+            None,
+        )
+
+
+def _pull_back(gradient: Tensor, weights: Tensor, solution: Solution) -> Tensor:
+    """From a gradient with respect to ω to the total gradient with respect to X."""
+    features = solution.problem.features
+    with torch.inference_mode():
+        adjoint = solution.adjoint(features.bmm(gradient.mT).mT.double()).to(features.dtype)
+        left = torch.cat([solution.dual.to(features.dtype), -adjoint], 1).mT
+        right = torch.cat([gradient.baddbmm(adjoint, features, alpha=-1), weights], 1)
+    return left.bmm(right)
