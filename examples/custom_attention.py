@@ -10,7 +10,7 @@ n_images, n_features, n_way = 20, 8, 2
 weights = cp.Variable((n_features, n_way))
 x, y = cp.Parameter((n_images, n_features)), cp.Parameter((n_images, n_way))
 lasso = cp.Problem(cp.Minimize(cp.sum_squares(x @ weights - y) + 4 * cp.norm1(weights)))
-layer = CvxpyLayer(lasso, parameters=[x, y], variables=[weights])
+layer = CvxpyLayer(lasso, parameters=[x, y], variables=[weights], solver="DIFFCP")
 
 
 def criterion(features, one_hot):

@@ -87,7 +87,7 @@ def test_a_criterion_written_in_cvxpy():
 
     weights, x, y = cp.Variable((4, 2)), cp.Parameter((6, 4)), cp.Parameter((6, 2))
     ridge = cp.Problem(cp.Minimize(cp.sum_squares(x @ weights - y) + cp.sum_squares(weights)))
-    layer = CvxpyLayer(ridge, parameters=[x, y], variables=[weights])
+    layer = CvxpyLayer(ridge, parameters=[x, y], variables=[weights], solver="DIFFCP")
 
     def in_cvxpy(x, y):
         return layer(x, y, solver_args={"eps": 1e-10})[0].square().sum()

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.solver import dense_weights
 from mate_plugin import MATEEmbedder, svm
 from mate_plugin.heads import MetaOptNetHead
 from mate_plugin.svm import newton
@@ -128,13 +129,13 @@ def test_cvxpylayers_agrees():
     labels = targets.argmax(1)
     with torch.inference_mode():
         reference = MATEEmbedder(solver="cvxpylayers")(points, labels)
-    assert_close(reference, MATEEmbedder()(points, labels), atol=1e-4, rtol=1e-3)
+    assert_close(reference, MATEEmbedder()(points, labels), atol=1e-6, rtol=1e-6)
     results = []
     for solver in svm.SOLVERS:
         x = points.clone().requires_grad_()
         logits = MetaOptNetHead(solver=solver).double()(points, x, labels)
         results.append((logits, *torch.autograd.grad(logits.square().sum(), x)))
-    assert_close(*results, atol=1e-4, rtol=1e-3)
+    assert_close(*results, atol=1e-6, rtol=1e-6)
 
 
 def test_early_stopping_approaches_the_solution():
@@ -145,3 +146,12 @@ def test_early_stopping_approaches_the_solution():
         for i in (3, 6, 10)
     ]
     assert errors[0] > 1e-2 > errors[2] and errors[0] > errors[1] > errors[2]
+
+
+def test_early_stopping_is_the_papers():
+    pytest.importorskip("qpth")
+    points, targets = task(5, 5, 30, tasks=2)
+    expected = dense_weights(points, targets.argmax(1), iterations=3)
+    assert_close(
+        MetaOptNetHead().double().eval()(points, points, targets.argmax(1)), points @ expected
+    )

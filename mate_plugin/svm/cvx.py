@@ -40,4 +40,5 @@ def _layer(n_classes: int, n_images: int) -> Any:
     targets, upper = cp.Parameter(dual.shape), cp.Parameter(dual.shape)
     objective = cp.sum_squares(dual @ root) / 2 - cp.sum(cp.multiply(targets, dual))
     problem = cp.Problem(cp.Minimize(objective), [dual <= upper, cp.sum(dual, axis=0) == 0])
-    return CvxpyLayer(problem, parameters=[root, targets, upper], variables=[dual])
+    # Of the back ends, this one gives the most accurate gradients.
+    return CvxpyLayer(problem, [root, targets, upper], [dual], solver="DIFFCP")
