@@ -75,7 +75,7 @@ class Episodes:
             splits[0].images if len(splits) == 1 else np.concatenate([s.images for s in splits])
         )
         self.images = torch.from_numpy(images).to(device)
-        self.n_classes = sum(map(len, self.sets))
+        self.classes = [name for split in splits for name in split.classes]
 
     def draw(self, rng: np.random.Generator, count: int) -> Tensor:
         """Rows of `images`, (count, n_shot + n_query, n_way), with the support set first."""
@@ -93,7 +93,7 @@ class Episodes:
         return Batch.of(images, self.n_shot)
 
     def whole_classes(self, rng: np.random.Generator, count: int) -> tuple[Tensor, Tensor]:
-        """`count` augmented images, and their labels among all `n_classes`."""
+        """`count` augmented images, and their labels as indices into `classes`."""
         classes = [rows for classes in self.sets for rows in classes]
         labels = rng.integers(len(classes), size=count)
         places = rng.integers([len(classes[label]) for label in labels])

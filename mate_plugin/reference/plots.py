@@ -26,7 +26,7 @@ def plot_run(model: Model, protocol: Protocol) -> list[Path]:
     images = source.images[rows[0, : protocol.shot]].cpu().numpy()
     figures = {
         "curves": curves(model.folder),
-        "embeddings": embeddings(features, labels, class_of[rows[:, 0].cpu()]),
+        "embeddings": embeddings(features, labels, class_of[rows[:, 0].cpu()], source.classes),
         "attention": attention(images, MATEEmbedder().attention(features[0], labels[0])),
     }
     paths = [model.folder.path / f"{name}.png" for name in figures]
@@ -54,7 +54,9 @@ def curves(folder: RunFolder) -> "Figure":
     return figure
 
 
-def embeddings(features: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor) -> "Figure":
+def embeddings(
+    features: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor, names: list[str]
+) -> "Figure":
     """Each episode's embedding on two principal components, coloured by its classes."""
     figure = _figure(10, 5)
     first, second = (
@@ -63,8 +65,8 @@ def embeddings(features: torch.Tensor, labels: torch.Tensor, classes: torch.Tens
     has_first, has_second = (classes == first).any(1), (classes == second).any(1)
     groups = {
         "neither": (~has_first & ~has_second, "0.75"),
-        f"with class {first}": (has_first & ~has_second, "C0"),
-        f"with class {second}": (~has_first & has_second, "C1"),
+        f"with {names[first]}": (has_first & ~has_second, "C0"),
+        f"with {names[second]}": (~has_first & has_second, "C1"),
         "with both": (has_first & has_second, "C2"),
     }
     embedders = {"mean embedding": MATEEmbedder("uniform"), "MATE embedding": MATEEmbedder()}
@@ -75,7 +77,10 @@ def embeddings(features: torch.Tensor, labels: torch.Tensor, classes: torch.Tens
         for name, (members, colour) in groups.items():
             axis.scatter(*points[members].T.numpy(), s=14, color=colour, label=name)
         axis.set(title=title, xlabel="principal component 1", ylabel="principal component 2")
-    axis.legend(title="episodes")
+    handles, titles = axis.get_legend_handles_labels()
+    legend = figure.legend(handles, titles, title="episodes", loc="outside right center")
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # class names are the user's
     return figure
 
 

@@ -149,7 +149,7 @@ def _prepare(
 ) -> Draw:
     """Give the learner what the stage trains, and return the stage's source of batches."""
     if stage.whole_classes:
-        learner.add_classifier(episodes.preprocess(episodes.images[:2]), episodes.n_classes)
+        learner.add_classifier(episodes.preprocess(episodes.images[:2]), len(episodes.classes))
         return episodes.whole_classes
     if fresh and settings.recipe == "fast" and settings.final.from_baseline:
         learner.calibrate(episodes.batch(np.random.default_rng(settings.seed), stage.batch, True))
