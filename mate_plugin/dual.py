@@ -19,7 +19,7 @@ class DualBatchNorm(Overlay):
     `first` is the norm that you pass, and `second` starts as a copy of it. The first's keys and
     attributes are unchanged, and a checkpoint without the second's keys seeds it again.
 
-    Example:
+    Examples:
         >>> import torch
         >>> dual = DualBatchNorm(nn.BatchNorm2d(8))
         >>> _ = dual(torch.randn(4, 8, 5, 5), conditioned=True)

@@ -31,7 +31,7 @@ class MATEEmbedder(nn.Module):
         epsilon: The ridge added to the SVM's kernel matrix.
         solver: `"torch"`, or `"cvxpylayers"` for the much slower reference.
 
-    Example:
+    Examples:
         >>> features, labels = torch.randn(8, 10, 64), torch.arange(5).repeat(8, 2)
         >>> MATEEmbedder()(features, labels).shape
         torch.Size([8, 64])

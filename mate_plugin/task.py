@@ -19,7 +19,7 @@ class Task:
         embedding: (d,) for one task, or (T, d).
         index: After `task[index]`, the task that each row of a batch belongs to.
 
-    Example:
+    Examples:
         >>> tasks = Task(torch.randn(2, 64))
         >>> tasks[1].embedding.shape, len(tasks[[0, 0, 0, 1, 1]])
         (torch.Size([64]), 5)

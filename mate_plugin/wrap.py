@@ -65,7 +65,7 @@ def wrap_backbone(
             the backbone is compiled or already wrapped.
         RuntimeError: The backbone reaches a norm in a way that conditioning cannot follow.
 
-    Example:
+    Examples:
         >>> backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten())
         >>> support, labels = torch.randn(4, 3, 8, 8), torch.tensor([0, 0, 1, 1])
         >>> net = wrap_backbone(backbone, support)

@@ -106,7 +106,7 @@ def test_a_metaoptnet_checkpoint_is_a_baseline(data, tmp_path):
         "head": {"scale": torch.tensor([7.0])},
     }
     torch.save(theirs, tmp_path / "theirs.pth", _use_new_zipfile_serialization=False)
-    options = f"--recipe paper --variant baseline --init {tmp_path / 'theirs.pth'} --val-query 1"
+    options = f"--recipe paper --variant plain --init {tmp_path / 'theirs.pth'} --val-query 1"
     ours = torch.load(
         train(data, tmp_path / "run", f"{options} --backbone resnet12").checkpoint(
             "baseline", "best"

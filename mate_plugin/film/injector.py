@@ -57,7 +57,7 @@ class FiLMInjector(nn.Module):
         ValueError: No norm runs, a pattern matches nothing, or a part is compiled or wrapped.
         RuntimeError: The backbone reaches a norm in a way that conditioning cannot follow.
 
-    Example:
+    Examples:
         >>> backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
         >>> images = torch.randn(4, 3, 8, 8)
         >>> film = FiLMInjector(backbone, images, condition_dim=5)

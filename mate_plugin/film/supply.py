@@ -25,7 +25,7 @@ class Supply:
     def __init__(self, films: list[Film], paths: list[str], input_in_graph: bool) -> None:
         self.films, self.paths, self.input_in_graph = films, paths, input_in_graph
         self.taken = [False] * len(films)
-        self.learning = bool(films) and films[0][0].requires_grad and torch.is_grad_enabled()
+        self.learning = films[0][0].requires_grad and torch.is_grad_enabled()
         self.copies: dict[int, Film] = {}
         self.anchor = None
         if self.learning and not torch.compiler.is_compiling():

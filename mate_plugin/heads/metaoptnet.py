@@ -21,7 +21,7 @@ class MetaOptNetHead(Head):
         solver: `"torch"`, or `"cvxpylayers"` for the much slower reference, which never stops
             early.
 
-    Example:
+    Examples:
         >>> import torch
         >>> MetaOptNetHead()(torch.randn(6, 64), torch.randn(4, 64), [7, 3, 3, 7]).shape
         torch.Size([6, 2])

@@ -9,7 +9,7 @@ from .base import Head
 class ProtoNetHead(Head):
     """Minus the squared distance to each class's mean, over the number of features.
 
-    Example:
+    Examples:
         >>> import torch
         >>> ProtoNetHead()(torch.randn(6, 64), torch.randn(4, 64), [7, 3, 3, 7]).shape
         torch.Size([6, 2])

@@ -14,7 +14,7 @@ class R2D2Head(Head):
     Args:
         ridge: The regularisation strength λ.
 
-    Example:
+    Examples:
         >>> R2D2Head()(torch.randn(6, 64), torch.randn(4, 64), [7, 3, 3, 7]).shape
         torch.Size([6, 2])
     """
