@@ -20,6 +20,8 @@ def once(function):
 def seconds(*functions, budget=2.0, rounds=3):
     """Each function's median time. They take turns, so that drift in the machine hits all alike."""
     first = [once(function) for function in functions]
+    if max(first) < 5:  # the heap takes a few rounds to reach its size
+        first = [min(once(function) for _ in range(2)) for function in functions]
     repeats = [max(1, int(0.05 / taken)) for taken in first]
     times, deadline = [[] for _ in functions], time.perf_counter() + budget
     while len(times[-1]) < rounds * repeats[-1] or time.perf_counter() < deadline:

@@ -27,6 +27,7 @@ def save(path: Path, adapter: Adapter, backbone: nn.Module) -> None:
     }
     tensors = {key: value.contiguous() for key, value in adapter.state_dict().items()}
     data = safetensors.torch.save(tensors | _sample(backbone), {"mate_plugin": json.dumps(header)})
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(data)
 

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from . import adapter_file
 from .adapter import Adapter
-from .eager import run_eagerly
+from .film.supply import Film
 from .outputs import merge_task_axis, pick_features, split_task_axis, take_rows
 from .overlay import BASE, Overlay
 from .stand_in import StandIn
 from .summary import summarize
 from .support import Labels
 from .task import Task
+from .trees import tensors_in
 
 
 class Episode(NamedTuple):
@@ -56,6 +57,7 @@ class MATEModel(Overlay):
         task: Task | None = None,
         support_images: Tensor | None = None,
         support_labels: Labels | None = None,
+        support_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's output: as it was, conditioned on a task, or for a whole episode.
@@ -63,7 +65,7 @@ class MATEModel(Overlay):
         `net(images)` is the backbone as it was, and `net(images, task=task)` is pass 2.
         `net(query_images, support_images=…, support_labels=…)` runs both passes and returns an
         `Episode`; use that form under DataParallel and DistributedDataParallel. Other arguments
-        go to the backbone.
+        go to the backbone; for the support set, `support_kwargs` overrides them.
 
         Raises:
             ValueError: The rows do not match the tasks.
@@ -75,8 +77,10 @@ class MATEModel(Overlay):
             kwargs["task"], task = task, None
         if not args and interface.parameters and interface.parameters[0] in kwargs:
             args = (kwargs.pop(interface.parameters[0]),)
+        if not args or any(isinstance(value, Task) for value in args):
+            raise TypeError("Pass the images first, and a task by name: net(images, task=task).")
         if support_images is None and support_labels is None:
-            return self._call(interface.method, task, *args, **kwargs)
+            return self._call(interface.method, task, args, kwargs)
         if support_images is None or support_labels is None or task is not None:
             raise ValueError("An episode takes support_images and support_labels, and no task.")
         if self.__dict__.get("_is_replica") and support_images.ndim == interface.image_dims:
@@ -84,10 +88,22 @@ class MATEModel(Overlay):
                 "DataParallel would split one task's support set between devices. Give the "
                 "images and labels a leading task axis."
             )
-        task = self.embed_task(support_images, support_labels, *args[1:], **kwargs)
-        kwargs.pop("chunk_size", None)
-        support = self._call(interface.method, task, support_images, *args[1:], **kwargs)
-        return Episode(support, self._call(interface.method, task, *args, **kwargs), task.embedding)
+        chunk_size = kwargs.pop("chunk_size", None)
+        shared = {k: v for k, v in kwargs.items() if k not in (support_kwargs or {})}
+        if any(t.shape[:1] == args[0].shape[:1] for t in tensors_in((args[1:], shared))):
+            raise ValueError(
+                "An argument has a row for each query, so it cannot serve the support set too. "
+                "Pass it by name, and the support set's own in support_kwargs."
+            )
+        for_support = (support_images, *args[1:]), kwargs | (support_kwargs or {})
+        task = self.embed_task(
+            support_images, support_labels, *args[1:], chunk_size=chunk_size, **for_support[1]
+        )
+        films = self._films(task, support_images.device)
+        support = self._call(interface.method, task, *for_support, films)
+        return Episode(
+            support, self._call(interface.method, task, args, kwargs, films), task.embedding
+        )
 
     def embed_task(
         self,
@@ -133,13 +149,16 @@ class MATEModel(Overlay):
         return self._embed(support_features, support_labels)
 
     def _follow_backbone(self) -> None:
-        if self.mate.film is not None and self.mate.film.seeds is not None:
-            run_eagerly(self.mate.film.follow_backbone)
+        if self.mate.film is not None:
+            self.mate.film.follow_backbone()
 
     def _embed(self, support_features: Tensor, support_labels: Labels) -> Task:
         embedding = self.mate.embedder(support_features, support_labels)
         batch = self.mate.checked(embedding)
-        if self.mate.training and torch.is_grad_enabled() and self.mate.conditioner is not None:
+        # A host may evaluate by calling eval() on its own reference to the backbone.
+        learning = self._backbone.training or self.mate.options["freeze_backbone"]
+        learning = self.mate.training and (learning or torch.is_grad_enabled())
+        if learning and self.mate.conditioner is not None:
             self.mate.conditioner.observe(batch)
         return Task(embedding)
 
@@ -180,6 +199,7 @@ class MATEModel(Overlay):
 
     def save_adapter(self, path: str | PathLike[str]) -> None:
         """Write the additions and their settings as safetensors, for `load_adapter`."""
+        self._follow_backbone()
         adapter_file.save(Path(path), self.mate, self._backbone)
 
     def summary(self) -> str:
@@ -208,10 +228,21 @@ class MATEModel(Overlay):
     def __bool__(self) -> bool:
         return True
 
+    def _films(self, task: Task, device: torch.device) -> list[Film]:
+        if self.mate.film is None:
+            return []
+        task = task.to(device)
+        return self.mate.film.generators(self.mate.condition(task.embedding, device), task.index)
+
     def _call(
-        self, method: str, task: Task | None, images: Any, /, *args: Any, **kwargs: Any
+        self,
+        method: str,
+        task: Task | None,
+        args: tuple,
+        kwargs: dict,
+        films: list[Film] | None = None,
     ) -> Any:
-        interface = self.mate.interface
+        interface, images, args = self.mate.interface, args[0], args[1:]
         takes_images = isinstance(images, Tensor) and "." not in method
         stacked = takes_images and images.ndim == interface.image_dims + 1
         if task is not None:
@@ -225,10 +256,9 @@ class MATEModel(Overlay):
         elif self.mate.film is None:
             output = self._concatenate(call(self._backbone, images), task.to(images.device), images)
         else:
-            task = task.to(images.device)
-            condition = self.mate.condition(task.embedding, images.device)
+            films = films or self._films(task, images.device)
             whole = method == interface.method and not args and not kwargs
-            output = self.mate.film.run(self._backbone, images, condition, task.index, call, whole)
+            output = self.mate.film.run(self._backbone, images, films, call, whole)
         return split_task_axis(output, leading) if stacked else output
 
     def _concatenate(self, output: Any, task: Task, images: Tensor) -> Tensor:

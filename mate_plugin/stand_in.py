@@ -67,4 +67,4 @@ class StandIn(nn.Module):
             return getattr(self._part(), name)(*args, **kwargs)
         if not args or not isinstance(args[0], Tensor):
             raise TypeError(f"To be conditioned, {name} needs one tensor as its first argument.")
-        return self._net._call(f"{self._path}.{name}".lstrip("."), self._task, *args, **kwargs)
+        return self._net._call(f"{self._path}.{name}".lstrip("."), self._task, args, kwargs)

@@ -79,11 +79,8 @@ def wrap_backbone(
         raise ValueError(
             "The backbone has an attribute `mate`, which the wrapper needs. Rename it."
         )
-    if preset not in ("default", "paper") or fusion not in ("film", "concat"):
-        raise ValueError(
-            f'preset must be "default" or "paper", and fusion "film" or "concat"; got {preset!r} '
-            f"and {fusion!r}."
-        )
+    if fusion not in ("film", "concat"):
+        raise ValueError(f'fusion must be "film" or "concat", got {fusion!r}.')
     if not isinstance(example_images, Tensor) or example_images.ndim < 2 or not len(example_images):
         raise ValueError(
             "example_images must be a tensor that holds a batch of at least one image."
@@ -151,8 +148,9 @@ def load_adapter(
 ) -> MATEModel:
     """Wrap `backbone` with the settings in a file from `save_adapter`, and load the adapter.
 
-    The backbone must already hold the weights that the adapter was saved beside. Loading runs no
-    code, so options that were functions or classes must be passed again.
+    The backbone must already hold the weights that the adapter was saved beside, and the model
+    takes its train or eval mode. Loading runs no code,
+    so options that were functions or classes must be passed again.
 
     Args:
         backbone: A plain backbone.

@@ -41,6 +41,20 @@ def test_float32_agrees_with_float64(seed):
     assert (embed(features.float(), labels) - expected).norm() <= 1e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [3, 10, 30, 100, 1000])
+@pytest.mark.parametrize(("n", "width"), [(25, 64), (25, 2560), (40, 24), (100, 16)])
+def test_order_does_not_matter_when_the_classes_cannot_be_separated(n, width, scale, dtype):
+    features, labels = (
+        scale * torch.randn(4, n, width, dtype=dtype),
+        torch.arange(n).repeat(4, 1) % 5,
+    )
+    features[:, 1] = features[:, 0]
+    order, expected = torch.randperm(n), embed(features.double(), labels)
+    errors = (embed(features[:, order], labels[:, order]) - expected).norm(dim=1)
+    assert (errors < 1e-3 * expected.norm(dim=1)).all()
+
+
 def test_equations_2_and_3():
     features, labels = torch.randn(3, 6, 9, requires_grad=True), torch.arange(3).repeat(3, 2)
     attention = embed.attention(features, labels)

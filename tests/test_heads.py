@@ -17,6 +17,16 @@ def test_protonet_is_minus_the_mean_squared_distance():
     assert_close(ProtoNetHead()(query, support, LABELS), expected.float(), atol=1e-3, rtol=1e-3)
 
 
+def test_metaoptnet_stops_early_in_eval_mode_unless_told_not_to():
+    inputs = torch.randn(3, 8), torch.randn(6, 8), LABELS
+    assert torch.equal(
+        MetaOptNetHead(eval_iterations=None).eval()(*inputs), MetaOptNetHead()(*inputs)
+    )
+    assert not torch.allclose(
+        MetaOptNetHead().eval()(*inputs), MetaOptNetHead()(*inputs), atol=1e-3
+    )
+
+
 def test_r2d2_is_ridge_regression():
     query, support = torch.randn(3, 8), torch.randn(6, 8)
     one_hot = (LABELS[:, None] == torch.tensor([-4, 2, 9])).float()

@@ -292,9 +292,23 @@ def test_a_stand_in_never_drops_the_task(scene):
 
 def test_only_training_moves_the_centre_of_the_embeddings():
     net, (support, labels, _) = trained().bfloat16(), episode(2, dtype=torch.bfloat16)
+    net.unwrap().eval()
     with torch.no_grad():
         net.embed_task(support, labels)
     net.eval().embed_task(support, labels)
     assert not net.mate.conditioner.mean.any()
     net.train().embed_task(support, labels)
     assert net.mate.conditioner.mean.any() and net.mate.conditioner.mean.dtype == torch.float32
+
+
+def test_arguments_never_go_to_the_wrong_place(scene):
+    net, task, query, _ = scene
+    with pytest.raises(TypeError, match="task by name"):
+        net(query, task)
+    support, labels, query = episode()
+    given = {"support_images": support, "support_labels": labels, "offset": torch.ones(4, 1)}
+    with pytest.raises(ValueError, match="support_kwargs"):
+        net(query, **given)
+    result = net(query, **given, support_kwargs={"offset": torch.zeros(6, 1)}, chunk_size=4)
+    task = net.embed_task(support, labels)
+    assert_close(result[:2], (net(support, task=task), net(query, task=task) + 1))

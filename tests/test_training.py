@@ -75,7 +75,8 @@ def test_plots_and_tensorboard(run):
 
     main(["plot", str(run), "--episodes", "20"])
     assert all(
-        np.std(Image.open(run / f"{n}.png")) > 5 for n in ("curves", "embeddings", "attention")
+        np.std(Image.open(run / f"final-{n}.png")) > 5
+        for n in ("curves", "embeddings", "attention")
     )
     logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("final/loss")
     losses = [r["loss"] for r in RunFolder(run).metrics() if r["stage"] == "final" and "loss" in r]

@@ -6,6 +6,7 @@ from torch.nn.functional import leaky_relu
 
 from .supply import Film
 
+_HIDDEN_DIM = 16
 _SLOPE = 0.1
 _LEAST_SPREAD = 1e-2
 
@@ -13,13 +14,11 @@ _LEAST_SPREAD = 1e-2
 class Generators(nn.Module):
     """A two-layer MLP for each norm. None is shared, but those of equal width run as a batch."""
 
-    def __init__(
-        self, condition_dim: int, channels: list[int], hidden_dim: int, paper: bool
-    ) -> None:
+    def __init__(self, condition_dim: int, channels: list[int], paper: bool) -> None:
         super().__init__()
         widths = list(dict.fromkeys(channels))
         self.groups = nn.ModuleList(
-            _Group(channels.count(c), condition_dim, 2 * c if paper else hidden_dim, c, paper)
+            _Group(channels.count(c), condition_dim, 2 * c if paper else _HIDDEN_DIM, c, paper)
             for c in widths
         )
         self.places = [(widths.index(c), channels[:i].count(c)) for i, c in enumerate(channels)]

@@ -4,13 +4,14 @@ import copy
 import re
 from functools import partial
 from types import FunctionType
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..dual import HOOKS, DualBatchNorm
+from ..eager import run_eagerly
 from ..trees import tensors_in
 from .generators import Generators
 from .layer import ConditionedNorm
@@ -48,7 +49,6 @@ class FiLMInjector(nn.Module):
         include: Norms to condition: paths, globs or classes. A path also matches what is under it.
             The default is every BatchNorm, or every norm if there is no BatchNorm.
         exclude: Norms to leave alone, in the same form.
-        hidden_dim: The width of each generator's hidden layer.
         dual_norms: Give each BatchNorm a second one, for conditioned calls.
         preset: `"paper"` makes the generators wide and random, and the second norms fresh.
         run: `run(backbone, images)`, if `backbone(images)` is not the way to call it.
@@ -73,12 +73,13 @@ class FiLMInjector(nn.Module):
         *,
         include: Patterns = None,
         exclude: Patterns = None,
-        hidden_dim: int = 16,
         dual_norms: bool = False,
         preset: Preset = "default",
         run: Run = call_forward,
     ) -> None:
         super().__init__()
+        if preset not in get_args(Preset):
+            raise ValueError(f"preset must be one of {get_args(Preset)}, got {preset!r}.")
         refuse_unsupported(backbone)
         self.sites = select(backbone, find_sites(backbone, example_images, run), include, exclude)
         self.condition_dim, self.paper = condition_dim, preset == "paper"
@@ -88,7 +89,7 @@ class FiLMInjector(nn.Module):
         ]
         with torch.random.fork_rng([]):
             channels = [site.channels for site in self.sites]
-            self.generators = Generators(condition_dim, channels, hidden_dim, self.paper)
+            self.generators = Generators(condition_dim, channels, self.paper)
         like = floating_like(backbone, example_images)
         self.generators.to(like).train(backbone.training)
         self.norms = nn.ModuleDict()
@@ -98,7 +99,7 @@ class FiLMInjector(nn.Module):
                 self.norms[key] = DualBatchNorm.beside(backbone, site.path)
         self._check_identity(backbone, example_images[[0, -1]], like, run)
         # What the second norms were copied as, for as long as they are untrained.
-        self.seeds: list[Tensor] | None = None if self.paper else self._second_state()
+        self._untrained: list[Tensor] | None = None if self.paper else self._second_state()
         for dual in self._duals() if self.paper else ():
             cast(_BatchNorm, dual.second).reset_parameters()
 
@@ -111,24 +112,23 @@ class FiLMInjector(nn.Module):
                 f"The condition must have shape ({self.condition_dim},), or ({len(images)}, "
                 f"{self.condition_dim}) with a row for each image; got {tuple(condition.shape)}."
             )
-        condition = torch.atleast_2d(condition)
-        return self.run(backbone, images, condition, None, lambda net, x: net(x, *args, **kwargs))
+        self.follow_backbone()
+        films = self.generators(torch.atleast_2d(condition))
+        return self.run(backbone, images, films, lambda net, x: net(x, *args, **kwargs))
 
     def run(
         self,
         backbone: nn.Module,
         images: Tensor,
-        condition: Tensor,
-        index: Tensor | None,
+        films: list[Film],
         call: Run,
         every_layer: bool = True,
     ) -> Any:
         """`call(conditioned backbone, images)`, for equal chunks of the images.
 
-        There is a chunk for each row of `condition`, or for each entry of `index` into it.
+        `films` come from `generators`, and have a row for each chunk.
         `every_layer=False` is for calls that may rightly skip some norms.
         """
-        films = self.generators(condition, index)
         stem = next(backbone.parameters(), images)
         in_graph = images.requires_grad or stem.requires_grad or not images.is_floating_point()
         try:
@@ -144,7 +144,8 @@ class FiLMInjector(nn.Module):
             films = self.generators(condition[None])
             for key, site, (scale, shift) in zip(self.keys, self.sites, films, strict=True):
                 first = layer_at(backbone, site.path)
-                norm = copy.deepcopy(self._second(key, first)).train(first.training)
+                norm = copy.deepcopy(self._second(key, first))
+                norm.train(self._is_training(first, norm))
                 vars(norm).update({name: copy.copy(vars(first)[name]) for name in HOOKS})
                 norms[first] = folded_norm(site, norm, scale[0], shift[0])
         return copy_with(backbone, norms)
@@ -154,7 +155,7 @@ class FiLMInjector(nn.Module):
         self.generators.reset_to_identity()
         for dual in self._duals():
             dual._seed()
-        self.seeds = self._second_state()
+        self._untrained = self._second_state()
 
     def follow_backbone(self) -> None:
         """Until training starts, copy the first norms again whenever they have changed.
@@ -162,13 +163,14 @@ class FiLMInjector(nn.Module):
         Hosts load weights behind the wrapper's back: into their own reference to the backbone, or
         merged into the wrapped model's own `state_dict`.
         """
-        if self.seeds is None or self.__dict__.get("_is_replica"):
-            return
-        if not self.generators.is_identity() or not _equal(self._second_state(), self.seeds):
-            self.seeds = None
-        elif not _equal(
-            [t for d in self._duals() for t in d.first.state_dict().values()], self.seeds
-        ):
+        if self.norms and self._untrained is not None and not self.__dict__.get("_is_replica"):
+            run_eagerly(self._follow, self._untrained)
+
+    def _follow(self, untrained: list[Tensor]) -> None:
+        firsts = [t for dual in self._duals() for t in dual.first.state_dict().values()]
+        if not self.generators.is_identity() or not _equal(self._second_state(), untrained):
+            self._untrained = None
+        elif not _equal(firsts, untrained):
             self.reset()
 
     def _duals(self) -> list[DualBatchNorm]:
@@ -189,6 +191,10 @@ class FiLMInjector(nn.Module):
         if not _equal(found, expected, tolerance=0.05):
             raise RuntimeError(_NOT_THE_SAME)
 
+    def _is_training(self, first: nn.Module, second: nn.Module) -> bool:
+        """A second norm follows its first, which is what hosts freeze. A fresh one cannot."""
+        return second.training if self.paper else first.training
+
     def _second(self, key: str, first: nn.Module) -> nn.Module:
         return cast(DualBatchNorm, self.norms[key]).second if key in self.norms else first
 
@@ -206,8 +212,7 @@ class FiLMInjector(nn.Module):
         for position, (key, site) in enumerate(zip(self.keys, self.sites, strict=True)):
             first = layer_at(backbone, site.path)
             norm = self._second(key, first)
-            # A second norm follows its first, which is what hosts freeze. A fresh one cannot.
-            training = norm.training if self.paper else first.training
+            training = self._is_training(first, norm)
             film = partial(supply.take, position)
             layer = ConditionedNorm(site, first, norm, film, len(images), training)
             for path in site.paths:

@@ -27,7 +27,7 @@ class Supply:
         self.taken = [False] * len(films)
         self.learning = films[0][0].requires_grad and torch.is_grad_enabled()
         self.copies: dict[int, Film] = {}
-        self.anchor = None
+        self.anchor: Any = None
         if self.learning and not torch.compiler.is_compiling():
             self.anchor = _Anchor.apply(self.copies, paths, *(t for film in films for t in film))
 

@@ -63,7 +63,7 @@ def _evaluate(options: dict[str, Any]) -> None:
 
 def _plot(options: dict[str, Any]) -> None:
     model = Model(options.pop("run"), pick_device(options.pop("device", None)))
-    options.setdefault("episodes", 300)
+    options = {"episodes": 300, "query": 1} | options
     print(*plot_run(model, Protocol(split="val", **options)), sep="\n")
 
 
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--data", nargs="+", action="extend", metavar="PATH", help="data sets")
             sub.add_argument("--device", help="default: cuda if there is one, else cpu")
             sub.add_argument("--way", type=_at_least(2), help="classes an episode; default: 5")
-            sub.add_argument("--query", type=_at_least(1), help="query images a class")
+            sub.add_argument("--query", type=_at_least(1), help="default: 6 to train, 15 to score")
         return sub.add_argument
 
     add = command(

@@ -13,9 +13,9 @@ from .episodes import Episodes
 from .learner import plain_learner, wrap_for_final_stage
 from .run_folder import RunFolder
 from .scoring import interval, score
-from .train import load_splits
+from .train import blaming, load_splits
 
-_SUFFIXES = ("baseline", "other-task")
+_SUFFIXES = ("baseline", "final", "other-task")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Model:
             path, suffix = name, ""
         self.name, self.folder, self.device = name, RunFolder(path), device
         self.settings, stages = self.folder.plan()
-        self.stage = "baseline" if suffix == "baseline" else stages[-1].name
+        self.stage = suffix if suffix in ("baseline", "final") else stages[-1].name
         self.other_task = suffix == "other-task"
         best = self.folder.checkpoint(self.stage, "best")
         if not best.exists():
@@ -66,7 +66,13 @@ class Model:
         data = protocol.data or self.settings.data
         splits = load_splits(data, protocol.split, self.settings.image_size)
         shape = (protocol.way, protocol.shot, protocol.query)
-        source = Episodes(splits, *shape, self.preprocess, self.device)
+        with blaming(protocol.split, "--way, --shot and --query"):
+            source = Episodes(splits, *shape, self.preprocess, self.device)
+        if self.other_task and len(source.classes) == protocol.way:
+            raise ValueError(
+                f"The {protocol.split} split has only {protocol.way} classes, so another task "
+                "would hold the same ones. Lower --way."
+            )
         return source, source.draw(np.random.default_rng(protocol.seed), protocol.episodes)
 
     def score(self, protocol: Protocol, source: Episodes, rows: torch.Tensor) -> np.ndarray:

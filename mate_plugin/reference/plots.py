@@ -29,7 +29,7 @@ def plot_run(model: Model, protocol: Protocol) -> list[Path]:
         "embeddings": embeddings(features, labels, class_of[rows[:, 0].cpu()], source.classes),
         "attention": attention(images, MATEEmbedder().attention(features[0], labels[0])),
     }
-    paths = [model.folder.path / f"{name}.png" for name in figures]
+    paths = [model.folder.path / f"{model.stage}-{name}.png" for name in figures]
     for path, figure in zip(paths, figures.values(), strict=True):
         figure.savefig(path, dpi=110)
     return paths
@@ -91,7 +91,7 @@ def attention(images: np.ndarray, weights: torch.Tensor) -> "Figure":
     shares = by_class.sum(2) / by_class.sum()
     figure = _figure(1.1 * shots + 6, 1.2 * ways + 0.5)
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[1.1 * shots, 6])[0]
-    left.suptitle("Share of the attention (a class a row)")
+    left.suptitle("Share of an SVM's attention (a class a row)")
     for (way, shot), axis in np.ndenumerate(left.subplots(ways, shots, squeeze=False)):
         axis.imshow(images[shot, way])
         axis.set_title(f"{shares[way, shot]:.1%}", fontsize=9)

@@ -27,7 +27,7 @@ class RunFolder:
         """Hold the folder for one training process. A killed process lets go by itself."""
         from filelock import FileLock, Timeout
 
-        if self.exists() and not resume:
+        if any(self.path.glob("*.pt")) and not resume:
             raise ValueError(f"{self.path} holds a run. Pass --resume, or choose another --out.")
         if not self.exists() and any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise ValueError(f"{self.path} holds other files. Choose a new or empty --out.")
@@ -37,6 +37,9 @@ class RunFolder:
         except Timeout:
             raise ValueError(f"Another process is training in {self.path}.") from None
         with lock:
+            if not resume:  # a start that failed before its first checkpoint leaves only these
+                for path in (self._metrics, self._settings):
+                    path.unlink(missing_ok=True)
             for left_by_a_kill in self.path.glob(".*.pt.*.partial"):
                 left_by_a_kill.unlink()
             yield

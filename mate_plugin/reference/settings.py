@@ -84,6 +84,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", tuple(self.data))
+        if not 0 <= (self.label_smoothing or 0) < 1:
+            raise ValueError(f"--label-smoothing must be below 1, got {self.label_smoothing}.")
         if self.freeze and self.variant == "plain":
             raise ValueError("--freeze leaves --variant plain nothing to train. Use blind.")
         if (self.freeze or self.init or self.pretrained) and not VARIANTS[

@@ -1,8 +1,8 @@
 """A whole run: its settings, its data and its stages."""
 
 import zlib
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from . import checkpoints
-from .data import Split, load_split
+from .data import DataError, Split, load_split
 from .episodes import Episodes
 from .learner import Learner, plain_learner, wrap_for_final_stage
 from .run_folder import RunFolder
@@ -29,6 +29,15 @@ def load_splits(paths: Sequence[str], split: str, image_size: int | None) -> lis
         splits.append(load_split(path, split, image_size=image_size))
         image_size = splits[0].images.shape[1]
     return splits
+
+
+@contextmanager
+def blaming(split: str, options: str) -> Iterator[None]:
+    """Name the options behind episodes that a split is too small for."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"In the {split} split: {error} The options are {options}.") from None
 
 
 def train(
@@ -72,8 +81,12 @@ def train(
             source = partial(
                 Episodes, n_way=settings.way, preprocess=preprocess, device=world.device
             )
-            episodes = source(train_splits, n_shot=settings.shot or 5, n_query=settings.query)
-            validation = source(val_splits, n_shot=settings.val_shot, n_query=settings.val_query)
+            with blaming("train", "--way, --shot and --query"):
+                episodes = source(train_splits, n_shot=settings.shot or 5, n_query=settings.query)
+            with blaming("val", "--way, --val-shot and --val-query"):
+                validation = source(
+                    val_splits, n_shot=settings.val_shot, n_query=settings.val_query
+                )
             if not latest:
                 _inherit(learner, settings, stage, folder, world)
             draw = _prepare(learner.to(world.device), settings, stage, episodes, fresh=not latest)

@@ -40,8 +40,8 @@ def iterates(problem: Problem, largest_factored: int) -> Iterator[Point]:
     point = Point(dual, _positive(problem.upper - dual), _positive(dual - problem.upper))
     while True:
         yield point
-        slackness = point.slack / (point.slack + point.pressure)
-        system = newton_system(problem, slackness, largest_factored)
+        freedom = point.slack / (point.slack + point.pressure)
+        system = newton_system(problem, freedom, largest_factored)
         predictor = _direction(problem, system, point, 0.0)
         gap = point.gap()
         centre = gap * (point.moved(predictor, 1.0).gap() / gap) ** 3

@@ -1,7 +1,7 @@
 """The linear system behind every step, and behind every derivative.
 
 For each class c: (H + D_c) x_c + ν = r_c, with Σ_c x_c = q. H is the same for all classes and D_c
-is diagonal. D is given as `slackness` = 1 / (1 + D): 1 for a free entry, 0 for one held at its
+is diagonal. D is given as `freedom` = 1 / (1 + D): 1 for a free entry, 0 for one held at its
 bound (x = 0 there), and in between for an interior-point step.
 """
 
@@ -10,26 +10,26 @@ from torch import Tensor
 
 from .problem import Problem
 
-# Classes × images²: the size of a task's factors.
-FASTER_FACTORED = 2**21
-FITS_FACTORED = 2**27
+# Limits on classes × images², the size of a task's factors.
+FASTER_FACTORED = 2**21  # beyond it, conjugate gradients are faster
+FITS_FACTORED = 2**27  # up to it, a hard task is factored all the same
 
 
 def newton_system(
-    problem: Problem, slackness: Tensor, largest_factored: int = FASTER_FACTORED
+    problem: Problem, freedom: Tensor, largest_factored: int = FASTER_FACTORED
 ) -> "System":
-    _, n_classes, n_images = slackness.shape
+    _, n_classes, n_images = freedom.shape
     small = n_classes * n_images**2 <= largest_factored
-    return Factored(problem, slackness) if small else Iterative(problem, slackness)
+    return Factored(problem, freedom) if small else Iterative(problem, freedom)
 
 
 class Factored:
     """One Cholesky factor a class, and one for the Schur complement that gives ν."""
 
-    def __init__(self, problem: Problem, slackness: Tensor) -> None:
-        root = slackness.sqrt()
+    def __init__(self, problem: Problem, freedom: Tensor) -> None:
+        root = freedom.sqrt()
         blocks = problem.hessian[:, None] * (root[..., None] * root[..., None, :])
-        blocks.diagonal(dim1=2, dim2=3).add_(1 - slackness)
+        blocks.diagonal(dim1=2, dim2=3).add_(1 - freedom)
         factors = torch.linalg.cholesky_ex(blocks).L
         # (H + D_c)⁻¹ = half_cᵀ half_c
         half = torch.linalg.solve_triangular(factors, root.diag_embed(), upper=False).contiguous()
@@ -49,10 +49,10 @@ class Factored:
 class Iterative:
     """Conjugate gradients, projected on the sums. Memory is of the order of the dual itself."""
 
-    def __init__(self, problem: Problem, slackness: Tensor) -> None:
+    def __init__(self, problem: Problem, freedom: Tensor) -> None:
         self.problem = problem
-        self.barrier = torch.where(slackness > 0, (1 - slackness) / slackness, 0)
-        self.inverse_diagonal = slackness / (slackness * problem.diagonal + (1 - slackness))
+        self.barrier = torch.where(freedom > 0, (1 - freedom) / freedom, 0)
+        self.inverse_diagonal = freedom / (freedom * problem.diagonal + (1 - freedom))
         self.shares = self.inverse_diagonal / self.inverse_diagonal.sum(1, keepdim=True)
 
     def solve(self, rhs: Tensor, sums: Tensor | float, reduction: float) -> tuple[Tensor, Tensor]:

@@ -25,11 +25,22 @@ class Solution:
 
     def weights(self) -> Tensor:
         """ω = AX."""
-        return self.dual.to(self.problem.features.dtype).bmm(self.problem.features)
+        problem, dual = self.problem, self.dual
+        if problem.stored is not None and problem.features.dtype == torch.float64:
+            # One image under two labels gives large entries that cancel. Cancel them here, where
+            # the rounding error stays in the span of the images.
+            squares = problem.diagonal - problem.ridge
+            same = (squares + squares.mT) * (1 - 1e-13) <= 2 * problem.stored
+            dual = dual.bmm(same.double() / same.sum(2, keepdim=True))
+        return dual.to(problem.features.dtype).bmm(problem.features)
 
-    def adjoint(self, dual_gradient: Tensor) -> Tensor:
-        """Z, such that a gradient with respect to A becomes −ZᵀA with respect to K."""
-        return self.system.solve(dual_gradient, 0.0, reduction=1e-8)[0]
+    def pull_back(self, gradient: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """From a gradient for ω to the total one for X, as factors (T, n, 2m) and (T, 2m, d)."""
+        features = self.problem.features
+        for_dual = features.bmm(gradient.mT).mT.double()
+        adjoint = self.system.solve(for_dual, 0.0, reduction=1e-8)[0].to(features.dtype)  # Z
+        left = torch.cat([self.dual.to(features.dtype), -adjoint], 1).mT
+        return left, torch.cat([gradient.baddbmm(adjoint, features, alpha=-1), weights], 1)
 
 
 def solve(features: Tensor, targets: Tensor, C: float, epsilon: float) -> Solution:

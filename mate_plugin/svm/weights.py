@@ -17,6 +17,8 @@ from .solution import Solution, solve
 Solver = Literal["torch", "cvxpylayers"]
 SOLVERS = get_args(Solver)
 
+_FLOAT32_CANCELLATION = 30
+
 
 def check_options(C: float, epsilon: float, solver: str) -> None:
     if not (0 < C < float("inf") and 0 < epsilon < float("inf")):
@@ -52,16 +54,15 @@ def margin_gradient(
 ) -> tuple[Tensor, Tensor]:
     """∂‖ω‖²/∂X with A moving as X moves, as factors (T, n, 2m) and (T, 2m, d)."""
     solution = solve(features, targets, C, epsilon)
-    problem, dual = solution.problem, solution.dual
-    adjoint = solution.adjoint(problem.times(dual).addcmul_(problem.ridge, dual, value=-1))  # Z / 2
-    # (2AᵀA − AᵀZ − ZᵀA)X = −2·[Z/2 − A, A]ᵀ [A, Z/2] X
-    dtype = problem.features.dtype
-    right = torch.cat([dual, adjoint], 1).to(dtype).bmm(problem.features)
-    left = torch.cat([adjoint - dual, dual], 1).mT
-    # If the images cannot be told apart, ω and its gradient are zero but for rounding.
-    noise = (problem.curvature - problem.ridge).sqrt() * vector_norm(dual, 2, (1, 2), True)
-    size = vector_norm(right[:, : dual.shape[1]], 2, (1, 2), True)
-    return (left * (-2 * (size > 16 * torch.finfo(dtype).eps * noise))).to(dtype), right
+    problem, weights = solution.problem, solution.weights()
+    # How far the terms of ω = AX cancel. The gradient's rounding error grows with the square.
+    terms = (problem.curvature - problem.ridge).sqrt() * vector_norm(solution.dual, 2, (1, 2), True)
+    size = vector_norm(weights, 2, (1, 2), True)
+    if weights.dtype == torch.float64:
+        weights *= size > 1e-14 * terms  # if no two images can be told apart, only noise is left
+    elif (terms > _FLOAT32_CANCELLATION * size).any():
+        return margin_gradient(features.double(), targets, C, epsilon)
+    return solution.pull_back(2 * weights, weights)
 
 
 class _Converged(torch.autograd.Function):
@@ -85,10 +86,6 @@ class _Converged(torch.autograd.Function):
 
 
 def _pull_back(gradient: Tensor, weights: Tensor, solution: Solution) -> Tensor:
-    """From a gradient with respect to ω to the total gradient with respect to X."""
-    features = solution.problem.features
     with torch.inference_mode():
-        adjoint = solution.adjoint(features.bmm(gradient.mT).mT.double()).to(features.dtype)
-        left = torch.cat([solution.dual.to(features.dtype), -adjoint], 1).mT
-        right = torch.cat([gradient.baddbmm(adjoint, features, alpha=-1), weights], 1)
-    return left.bmm(right)
+        factors = solution.pull_back(gradient, weights)
+    return torch.bmm(*factors)
