@@ -24,7 +24,7 @@ def warm_start(problem: Problem) -> tuple[Tensor, Tensor]:
     stiffness = 1.2 * (problem.diagonal - common).mean(2, keepdim=True)
     damp = _damping(problem, stiffness)
     point = offset = damp((problem.targets - 1 / n_classes) / stiffness)
-    for _ in range(min(1 + n_images // 2, _MOST_STEPS)):
+    for _ in range(min(2 + n_images // 2, _MOST_STEPS)):
         bounded = torch.minimum(point, upper)
         reflected = point.lerp(bounded, 2)
         reflected.sub_(reflected.sum(1, keepdim=True), alpha=1 / n_classes)
