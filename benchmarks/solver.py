@@ -8,11 +8,16 @@ import torch
 from mate_plugin import MATEEmbedder
 from mate_plugin.heads import MetaOptNetHead
 
-from .measure import DEVICE, distance, ms, once, peak_bytes, require_same, row, seconds, table
+from .measure import DEVICE, ms, once, peak_bytes, require_same, row, seconds, table
 
 # Tasks, ways, shots, features. The solver was tuned on the first five alone.
 SHAPES = [(1, 5, 1, 2560), (1, 5, 5, 2560), (8, 5, 5, 2560), (8, 5, 15, 16000), (4, 20, 5, 640)]
 SHAPES += [(16, 5, 1, 640), (2, 10, 3, 512), (4, 5, 10, 1600), (1, 20, 1, 256), (1, 2, 20, 384)]
+# The usual setting, which is timed, stops short of the optimum. The other is the check on ours.
+QPTH_OPTIONS = {
+    torch.float32: {"maxIter": 15},
+    torch.float64: {"maxIter": 30, "notImprovedLim": 30},
+}
 
 
 def synthetic(tasks, ways, shots, width):
@@ -26,7 +31,7 @@ def synthetic(tasks, ways, shots, width):
     return features.to(DEVICE), torch.arange(ways, device=DEVICE).repeat(tasks, shots)
 
 
-def dense_weights(features, labels, iterations=15):
+def dense_weights(features, labels, **options):
     """ω (T, d, m) from the QP written out in full, with n·m variables, as MetaOptNet solves it."""
     from qpth.qp import QPFunction
 
@@ -36,7 +41,7 @@ def dense_weights(features, labels, iterations=15):
     hessian = torch.kron(features @ features.mT, eye(m)[None]) + eye(n * m)
     bounds = eye(n * m).repeat(tasks, 1, 1)
     sums = eye(n).repeat_interleave(m, 1).repeat(tasks, 1, 1)
-    solve = QPFunction(verbose=-1, maxIter=iterations)
+    solve = QPFunction(verbose=-1, **options or QPTH_OPTIONS[features.dtype])
     dual = solve(hessian, -targets, bounds, 0.1 * targets, sums, features.new_zeros(tasks, n))
     return features.mT @ dual.view(tasks, n, m)
 
@@ -57,39 +62,39 @@ def forward_and_backward(head, query, support, labels):
     return torch.autograd.grad(logits, support, logits.detach())[0]
 
 
-def _beside_others(title, sides):
+def _beside_others(title, sides, inputs):
+    """`sides` are ours, qpth's and cvxpylayers', each a function of `inputs(shape)`."""
     if not find_spec("qpth") or not find_spec("cvxpylayers"):
         print(f"\n{title}: skipped without qpth and cvxpylayers")
         return
-    columns = ("ours", "qpth", "speed-up", "difference", "cvxpylayers", "speed-up", "difference")
+    columns = ("ours", "qpth", "cvxpylayers", "our difference", "qpth's difference")
     table(title, "tasks, way, shot, d", *columns)
     for shape in SHAPES:
-        ours, qpth, cvx = sides(*synthetic(*shape), shape)
-        error = require_same(qpth(), ours(), 5e-2)
-        mine, theirs = seconds(ours, qpth, rounds=1 if shape[1] * shape[2] > 50 else 3)
-        reference = ["", "", ""]
-        if shape[1] ** 2 * shape[2] <= 200:  # it takes minutes beyond that
-            difference, taken = distance(cvx(), ours()), once(cvx)
-            reference = [ms(taken), f"{taken / mine:.0f}×", f"{difference:.0e}"]
-        row(str(shape)[1:-1], ms(mine), ms(theirs), f"{theirs / mine:.1f}×", error, *reference)
+        *features, labels = inputs(shape)
+        ours, qpth, cvx = (partial(side, *features, labels) for side in sides)
+        converged = sides[1](*(part.double() for part in features), labels)
+        errors = require_same(ours(), converged, 2e-2), require_same(qpth(), converged, 0.3)
+        mine, theirs = seconds(ours, qpth, rounds=1 if shape[1] * shape[2] > 75 else 3)
+        reference = "not run"
+        if shape[1] ** 2 * shape[2] <= 400:  # it takes minutes beyond that
+            require_same(cvx(), ours(), 1e-3)
+            reference = f"{once(cvx) / mine:,.0f}×"
+        row(str(shape)[1:-1], ms(mine), f"{theirs / mine:.1f}×", reference, *errors)
 
 
 def embedding():
-    embedders = (MATEEmbedder(), dense_embedding, MATEEmbedder(solver="cvxpylayers"))
-    _beside_others("Features to embedding", lambda x, y, _: [partial(e, x, y) for e in embedders])
+    sides = (MATEEmbedder(), dense_embedding, MATEEmbedder(solver="cvxpylayers"))
+    _beside_others("Features to embedding", sides, lambda shape: synthetic(*shape))
 
 
 def head():
     ours, cvx = (MetaOptNetHead(solver=name).to(DEVICE) for name in ("torch", "cvxpylayers"))
+    sides = [partial(forward_and_backward, head) for head in (ours, dense_head, cvx)]
 
-    def sides(support, labels, shape):
-        query = synthetic(*shape[:2], 6, shape[3])[0]
-        return [
-            partial(forward_and_backward, h, query, support, labels)
-            for h in (ours, dense_head, cvx)
-        ]
+    def inputs(shape):
+        return synthetic(*shape[:2], 6, shape[3])[0], *synthetic(*shape)
 
-    _beside_others("MetaOptNetHead, forward and backward", sides)
+    _beside_others("MetaOptNetHead, forward and backward", sides, inputs)
 
 
 def growth():

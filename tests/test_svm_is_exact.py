@@ -124,6 +124,12 @@ def test_the_system_for_large_tasks_agrees_with_the_factored_one(shape, monkeypa
     assert_close(results(), expected, rtol=1e-3, atol=1e-4)
 
 
+def test_a_wide_task_gets_the_whole_kernel_matrix():
+    points, targets = task(5, 15, 16_000, tasks=2)
+    hessian = svm.solve(points, targets, 0.1, 1.0).problem.hessian
+    assert_close(hessian, points @ points.mT + torch.eye(75))
+
+
 def test_cvxpylayers_agrees():
     points, targets = task(3, 3, 12, tasks=2)
     labels = targets.argmax(1)
@@ -151,7 +157,7 @@ def test_early_stopping_approaches_the_solution():
 def test_early_stopping_is_the_papers():
     pytest.importorskip("qpth")
     points, targets = task(5, 5, 30, tasks=2)
-    expected = dense_weights(points, targets.argmax(1), iterations=3)
+    expected = dense_weights(points, targets.argmax(1), maxIter=3)
     assert_close(
         MetaOptNetHead().double().eval()(points, points, targets.argmax(1)), points @ expected
     )

@@ -97,5 +97,18 @@ def _gram(features: Tensor) -> tuple[Tensor | None, Tensor]:
     """K, unless X is narrow, and its diagonal."""
     if _is_narrow(features):
         return None, features.detach().square().sum(2)[:, None]
-    gram = features.bmm(features.mT).double()
+    gram = _times_own_transpose(features).double()
     return gram, gram.detach().diagonal(dim1=1, dim2=2)[:, None]
+
+
+def _times_own_transpose(features: Tensor) -> Tensor:
+    """XXᵀ. Where the product is large, only its lower half is computed, in a few strips."""
+    tasks, n_images, _ = features.shape
+    if not features.is_cpu or n_images <= 32 or features.numel() < 2**21:
+        return features.bmm(features.mT)
+    gram, strip = features.new_empty(tasks, n_images, n_images), 32 * math.ceil(n_images / 128)
+    for start in range(0, n_images, strip):
+        columns = slice(start, start + strip)
+        lower = features[:, start:].bmm(features[:, columns].mT)
+        gram[:, columns, start:], gram[:, start:, columns] = lower.mT, lower
+    return gram
