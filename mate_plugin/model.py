@@ -22,7 +22,21 @@ from .trees import tensors_in
 
 
 class Episode(NamedTuple):
-    """The conditioned outputs for a support and a query set, and their task's embedding."""
+    """The conditioned outputs for a support and a query set, and their task's embedding.
+
+    Attributes:
+        support: The backbone's output for the support set, with the task axis if it had one.
+        query: Likewise for the queries.
+        embedding: (d,) or (T, d). `task` gives it as a `Task`.
+
+    Examples:
+        >>> from mate_plugin import wrap_backbone
+        >>> support, query = torch.randn(4, 8), torch.randn(6, 8)
+        >>> net = wrap_backbone(nn.BatchNorm1d(8), support)
+        >>> episode = net(query, support_images=support, support_labels=[0, 0, 1, 1])
+        >>> episode.query.shape, episode.task.embedding.shape
+        (torch.Size([6, 8]), torch.Size([8]))
+    """
 
     support: Any
     query: Any
@@ -39,6 +53,16 @@ class MATEModel(Overlay):
     The backbone's attributes, parameter names and `state_dict` keys are this module's own, and
     every addition is under `mate`. Images with one more leading axis than the example are
     (tasks, rows, …), and the output keeps that axis.
+
+    Examples:
+        >>> from mate_plugin import wrap_backbone
+        >>> support, labels = torch.randn(3, 4, 8), torch.tensor([0, 0, 1, 1]).repeat(3, 1)
+        >>> net = wrap_backbone(nn.Sequential(nn.Linear(8, 5), nn.BatchNorm1d(5)), support[0])
+        >>> tasks = net.embed_task(support, labels)
+        >>> net(support, task=tasks).shape
+        torch.Size([3, 4, 5])
+        >>> type(net.specialize(tasks[0])).__name__
+        'Sequential'
     """
 
     _addition = "mate"

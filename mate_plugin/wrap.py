@@ -161,6 +161,15 @@ def load_adapter(
 
     Raises:
         ValueError: The file is damaged, or the backbone differs; the message says where.
+
+    Examples:
+        >>> from tempfile import TemporaryDirectory
+        >>> backbone, images = nn.BatchNorm1d(8), torch.randn(4, 8)
+        >>> with TemporaryDirectory() as folder:
+        ...     wrap_backbone(backbone, images, C=0.5).save_adapter(f"{folder}/a.safetensors")
+        ...     net = load_adapter(backbone, images, f"{folder}/a.safetensors")
+        >>> net.mate.embedder.C
+        0.5
     """
     header, tensors = adapter_file.read(Path(path))
     if missing := [name for name in header["options_in_code"] if name not in options]:

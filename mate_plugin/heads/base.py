@@ -10,7 +10,14 @@ from ..support import Classes, Labels, as_tasks, require_finite
 
 
 class Head(nn.Module):
-    """A classifier that is fitted to each support set, times a learned `scale` that starts at 1."""
+    """A classifier that is fitted to each support set, times a learned `scale` that starts at 1.
+
+    Examples:
+        >>> from mate_plugin.heads import ProtoNetHead
+        >>> support = torch.tensor([[0.0], [10.0]])
+        >>> ProtoNetHead()(torch.tensor([[9.0]]), support, [7, 3]).argmax(1)  # label 3 sorts first
+        tensor([0])
+    """
 
     def __init__(self) -> None:
         super().__init__()

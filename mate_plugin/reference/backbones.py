@@ -9,6 +9,10 @@ class Conv4(nn.Sequential):
     """Four blocks of 3×3 convolution, BatchNorm, ReLU and 2×2 max-pooling, flattened.
 
     It gives 256 features at 32 px and 1600 at 84 px.
+
+    Examples:
+        >>> Conv4()(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 256])
     """
 
     def __init__(self, width: int = 64) -> None:
@@ -30,6 +34,10 @@ class ResNet12(nn.Module):
     Args:
         dropblock_size: 2 for 32 px images and 5 for 84 px.
         drop_rate: Of the dropout after blocks 1 and 2, and of DropBlock after 3 and 4.
+
+    Examples:
+        >>> ResNet12()(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 2560])
     """
 
     def __init__(self, dropblock_size: int = 2, drop_rate: float = 0.1) -> None:

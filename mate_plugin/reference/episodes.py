@@ -13,7 +13,13 @@ from .preprocess import Preprocess
 
 
 class Batch(NamedTuple):
-    """Episodes: images (T, rows, 3, H, W) and labels (T, rows) from 0 to n_way − 1."""
+    """Episodes: images (T, rows, 3, H, W) and labels (T, rows) from 0 to n_way − 1.
+
+    Examples:
+        >>> batch = Batch.of(torch.zeros(8, 1 + 6, 5, 3, 32, 32), n_shot=1)
+        >>> batch.support_labels[0], batch.query_images.shape
+        (tensor([0, 1, 2, 3, 4]), torch.Size([8, 30, 3, 32, 32]))
+    """
 
     support_images: Tensor
     support_labels: Tensor
@@ -47,6 +53,13 @@ class Episodes:
 
     Raises:
         DataError: A split has too few classes, or a class too few images.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> images = rng.integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
+        >>> split = Split(images, np.arange(2).repeat(10), ("cat", "dog"))
+        >>> Episodes(split, n_way=2, n_shot=3, n_query=4).batch(rng, 8).support_images.shape
+        torch.Size([8, 6, 3, 32, 32])
     """
 
     def __init__(

@@ -18,6 +18,10 @@ class Preprocess:
         mean: Of each colour, from 0 to 255.
         std: Likewise.
         padding: Of the random crop.
+
+    Examples:
+        >>> Preprocess.for_size(32)(torch.zeros(4, 32, 32, 3, dtype=torch.uint8)).shape
+        torch.Size([4, 3, 32, 32])
     """
 
     mean: tuple[float, ...]

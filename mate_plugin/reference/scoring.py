@@ -25,7 +25,15 @@ class Interval(NamedTuple):
 
 
 def interval(values: np.ndarray) -> Interval:
-    """The mean and its 95% interval. For a paired comparison, pass the differences."""
+    """The mean and its 95% interval. For a paired comparison, pass the differences.
+
+    Raises:
+        ValueError: There are fewer than 2 values.
+
+    Examples:
+        >>> f"{interval(np.array([70.0, 80.0, 75.0]))}"
+        '75.00 ± 5.66'
+    """
     if len(values) < 2:
         raise ValueError("An interval needs at least 2 episodes.")
     return Interval(float(values.mean()), float(1.96 * values.std(ddof=1) / len(values) ** 0.5))

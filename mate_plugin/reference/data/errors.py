@@ -4,7 +4,10 @@ from mate_plugin.reference.data.tree import Node
 
 
 class DataError(ValueError):
-    """A data set cannot be read. The message names the file or class, and the cure."""
+    """A data set cannot be read. The message names the file or class, and the cure.
+
+    `load_split` and `Episodes` raise it.
+    """
 
 
 def unreadable(file: Node, kind: str, cause: Exception) -> DataError:

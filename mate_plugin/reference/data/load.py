@@ -24,10 +24,21 @@ DEFAULT_SIZE, LARGEST_KEPT_SIZE = 84, 128
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The images of one split, grouped by class."""
+    """The images of one split, grouped by class.
 
-    images: np.ndarray  # uint8, (N, H, W, 3)
-    labels: np.ndarray  # int64, (N,): indices into `classes`
+    Attributes:
+        images: uint8, (N, H, W, 3).
+        labels: int64, (N,): indices into `classes`.
+        classes: The classes' names.
+
+    Examples:
+        >>> split = Split(np.zeros((2, 32, 32, 3), np.uint8), np.array([0, 1]), ("cat", "dog"))
+        >>> split.classes[split.labels[1]]
+        'dog'
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
     classes: tuple[str, ...]
 
 
@@ -41,6 +52,10 @@ def load_split(
 
     Images are scaled and centre-cropped to `image_size`. By default a data set of equal squares
     of up to 128 px keeps its size, and any other gets 84. Unusable data raises `DataError`.
+
+    Examples:
+        >>> load_split("datasets/cifar-fs", "train").images.shape  # doctest: +SKIP
+        (38400, 32, 32, 3)
     """
     if split not in SPLITS:
         raise ValueError(f"split must be one of {SPLITS}, not {split!r}.")
