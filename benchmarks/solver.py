@@ -8,7 +8,7 @@ import torch
 from mate_plugin import MATEEmbedder
 from mate_plugin.heads import MetaOptNetHead
 
-from .measure import DEVICE, ms, once, peak_bytes, require_same, row, seconds, table
+from .measure import DEVICE, distance, ms, once, peak_bytes, require_same, row, seconds, table
 
 # Tasks, ways, shots, features. The solver was tuned on the first five alone.
 SHAPES = [(1, 5, 1, 2560), (1, 5, 5, 2560), (8, 5, 5, 2560), (8, 5, 15, 16000), (4, 20, 5, 640)]
@@ -73,7 +73,7 @@ def _beside_others(title, sides, inputs):
         *features, labels = inputs(shape)
         ours, qpth, cvx = (partial(side, *features, labels) for side in sides)
         converged = sides[1](*(part.double() for part in features), labels)
-        errors = require_same(ours(), converged, 2e-2), require_same(qpth(), converged, 0.3)
+        errors = require_same(ours(), converged, 2e-2), f"{distance(qpth(), converged):.0e}"
         mine, theirs = seconds(ours, qpth, rounds=1 if shape[1] * shape[2] > 75 else 3)
         reference = "not run"
         if shape[1] ** 2 * shape[2] <= 400:  # it takes minutes beyond that
