@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from . import adapter_file
-from .adapter import Adapter, Conditioner, Interface
+from .adapter import Adapter, Interface
+from .conditioner import Conditioner
 from .embedding import Attention, MATEEmbedder
 from .film.injector import FiLMInjector, Preset, floating_like
 from .film.probe import leaving_no_trace
