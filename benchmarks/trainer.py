@@ -34,9 +34,11 @@ def whole_step():
     columns = ("episodes", "bare calls", "whole step", "speed-up", "data's share")
     table("The trainer's step, with MATE", "backbone, recipe, precision", *columns)
     source, cuda = episodes(6), DEVICE.type == "cuda"
-    cases = [Settings(backbone="conv4"), Settings(episodes=None if cuda else 2)]
-    if cuda or torch.cpu._is_avx512_bf16_supported():
+    cases = [Settings.for_device(DEVICE, backbone=name) for name in ("conv4", "resnet12")]
+    if cuda:
         cases.append(Settings(recipe="paper", precision="bfloat16"))
+    elif cases[0].precision != "float32":  # the default on a CPU without bfloat16
+        cases += [replace(settings, precision="float32") for settings in cases]
     for settings in cases:
         stage, draw = settings.stages()[-1], partial(source.batch, augment=True)
         trainer = Trainer(

@@ -139,6 +139,31 @@ def test_an_unfinished_run_says_so_and_resumes_only_on_its_own_data(data, tmp_pa
     assert RunFolder(out).metrics()[-1]["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("native", "options", "precision"),
+    [
+        (True, "", "bfloat16"),
+        (False, "", "float32"),
+        (True, "--recipe paper", "float32"),
+        (True, "--precision float32", "float32"),
+        (True, "--backbone timm/test_resnet --image-size 64", "float32"),
+    ],
+)
+def test_a_run_keeps_its_precision_until_told_otherwise(
+    data, tmp_path, monkeypatch, native, options, precision
+):
+    options = f"--backbone conv4 --variant baseline --steps 1 --resume --device cpu {options}"
+    for bfloat16 in (native, not native):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda b=bfloat16: {"avx512_bf16": b})
+        main(arguments(data, tmp_path, options))
+        assert RunFolder(tmp_path).plan()[0].precision == precision
+    plan = json.loads((tmp_path / "settings.json").read_text())
+    plan["stages"][0]["steps"] = 2
+    (tmp_path / "settings.json").write_text(json.dumps(plan))
+    main(arguments(data, tmp_path, f"{options} --precision float16"))
+    assert RunFolder(tmp_path).plan()[0].precision == "float16"
+
+
 def test_a_failed_start_leaves_the_folder_usable(data, tmp_path):
     with pytest.raises(SystemExit, match="Class 'train0' has 24 distinct images"):
         main(arguments(data, tmp_path, "--backbone conv4 --steps 1 --shot 30"))

@@ -49,6 +49,16 @@ def test_fast_scoring_equals_running_each_episode(data, tmp_path, variant):
     assert model.score(protocol, source, rows) == pytest.approx(100 * hits.double().mean(1).numpy())
 
 
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_only_the_paper_recipe_trains_through_pass_1(data, tmp_path, recipe):
+    folder = train(data, tmp_path, f"--recipe {recipe} --precision bfloat16")
+    before, after = (
+        torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
+    )
+    assert not torch.equal(before["0.0.weight"], after["0.0.weight"])
+    assert torch.equal(before["0.1.weight"], after["0.1.weight"]) == (recipe == "fast")
+
+
 def test_compare_pairs_the_same_episodes(run, capsys):
     main(
         [
@@ -86,7 +96,7 @@ def test_plots_and_tensorboard(run):
 def test_a_frozen_timm_backbone_on_two_data_sets_in_mixed_precision(data, tmp_path):
     other = tiny_data.write(tmp_path / "other", size=24, seed=1)
     options = f"--data {other} --backbone timm/test_resnet --freeze --precision bfloat16"
-    folder = train(data, tmp_path / "run", f"{options} --recipe paper --head r2d2")
+    folder = train(data, tmp_path / "run", f"{options} --recipe paper --head r2d2 --image-size 64")
     before, after = (
         torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
     )

@@ -141,6 +141,10 @@ def _train_options(add: Callable[..., Any]) -> None:
     add("--val-shot", type=count, help="default: 5")
     add("--val-query", type=count, help="default: 15")
     add("--accumulate", type=count, help="split each step into this many parts, to save memory")
-    add("--precision", choices=PRECISIONS, help="default: float32")
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        help="default: bfloat16 where fast and safe, else float32",
+    )
     add("--save-every", type=_at_least(0, float), metavar="SECONDS", help="default: 60")
     add("--tensorboard", action="store_true", help="also log to DIR/tensorboard")

@@ -1,7 +1,7 @@
 """A backbone, plain or wrapped, with its head and its loss."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +57,13 @@ class Learner(nn.Module):
     def episode(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """The queries' logits, and the FiLM penalty."""
         support, labels, query, _ = batch
-        penalty = 0.0
+        penalty: Tensor | float = 0.0
         if self.sees_the_task:
-            episode = self.net(query, support_images=support, support_labels=labels)
-            support, query = episode.support, episode.query
-            if self.variant.penalty and isinstance(self.net, MATEModel):
-                return self.logits(query, support, labels), self.net.film_penalty(episode.task)
+            net = cast(MATEModel, self.net)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.variant.first_pass_learns):
+                task = net.embed_task(support, labels)
+            support, query = net(support, task=task), net(query, task=task)
+            penalty = net.film_penalty(task) if self.variant.penalty else 0.0
         else:
             support, query = (
                 self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])

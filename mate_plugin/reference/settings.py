@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ..heads import Head, MetaOptNetHead, ProtoNetHead, R2D2Head
 
 HEADS: dict[str, type[Head]] = {
@@ -22,6 +24,7 @@ class Variant:
     from_baseline: bool = True
     penalty: bool = False
     blind: bool = False  # every task gets the same embedding
+    first_pass_learns: bool = True
 
 
 VARIANTS = {
@@ -116,11 +119,27 @@ class Settings:
             label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
         )
 
+    @classmethod
+    def for_device(cls, device: torch.device, **options: Any) -> "Settings":
+        """With bfloat16 as the default where it is faster, and known to be safe.
+
+        A timm model that trains is left out: on a CPU, torch 2.14 gives wrong bfloat16 gradients
+        for a convolution's weights when its input is no larger than its padding.
+        """
+        settings = cls(**options)
+        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        frozen = settings.freeze and not settings.stages()[0].steps
+        safe = frozen or not settings.backbone.startswith("timm/")
+        if native and safe and settings.recipe == "fast" and "precision" not in options:
+            return replace(settings, precision="bfloat16")
+        return settings
+
     @property
     def final(self) -> Variant:
-        paper_mate = self.recipe == "paper" and self.variant in ("mate", "mean")
         variant = VARIANTS[self.variant]
-        return replace(variant, penalty=True) if paper_mate else variant
+        if self.recipe == "fast":
+            return replace(variant, first_pass_learns=not variant.from_baseline)
+        return replace(variant, penalty=True) if self.variant in ("mate", "mean") else variant
 
     def stages(self) -> list[Stage]:
         baseline, final = (_paper if self.recipe == "paper" else _fast)(self)

@@ -53,7 +53,7 @@ def train(
     folder = RunFolder(out)
     with join_world(device) as world, ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(folder.claimed(resume)))
-        settings, stages = world.on_first(partial(_plan, folder, options))
+        settings, stages = world.on_first(partial(_plan, folder, options, world.device))
         for stage in stages:
             if stage.steps and stage.batch % (world.size * settings.accumulate):
                 raise ValueError(
@@ -106,19 +106,21 @@ def train(
             metrics_length = world.on_first(partial(folder.log, []))
 
 
-def _plan(folder: RunFolder, options: dict[str, Any]) -> tuple[Settings, list[Stage]]:
+def _plan(
+    folder: RunFolder, options: dict[str, Any], device: torch.device
+) -> tuple[Settings, list[Stage]]:
     options = dict(options)
     if "data" in options:
         options["data"] = tuple(_absolute(path) for path in options["data"])
     if options.get("init"):
         options["init"] = _absolute(options["init"])
     if not folder.exists():
-        settings = Settings(**options)
+        settings = Settings.for_device(device, **options)
         return settings, settings.stages()
     stored, stages = folder.plan()
     settings = replace(stored, **options)
-    # The data may have moved, and memory may have run out; anything else makes another run.
-    free = ("data", "accumulate")
+    # A run may move to another machine; any other change makes another run.
+    free = ("data", "accumulate", "precision")
     if changed := [
         k for k, v in asdict(stored).items() if k not in free and getattr(settings, k) != v
     ]:

@@ -51,7 +51,8 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "float16")
         self.model: nn.Module = learner
         if world.size > 1:
-            unused = stage.whole_classes or learner.variant.blind  # the head; the first norms
+            first_norms_rest = learner.variant.blind or not learner.variant.first_pass_learns
+            unused = stage.whole_classes or first_norms_rest  # whole classes need no head
             self.model = DistributedDataParallel(learner, find_unused_parameters=unused)
 
     def rate(self, step: int) -> float:
@@ -75,7 +76,13 @@ class Trainer:
             waiting = self.world.size > 1 and part + 1 < self.accumulate
             with self.model.no_sync() if waiting else nullcontext():  # type: ignore[operator]
                 mixed = self.dtype != torch.float32
-                with torch.autocast(self.world.device.type, self.dtype if mixed else None, mixed):
+                # A weight that was cast and cached without gradients would get none later.
+                with torch.autocast(
+                    self.world.device.type,
+                    self.dtype if mixed else None,
+                    mixed,
+                    cache_enabled=False,
+                ):
                     loss, accuracy = self.model(*batch)
                 self.scaler.scale(loss / self.accumulate).backward()
             totals += torch.stack([loss.detach(), 100 * accuracy])
@@ -92,6 +99,7 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        self.scaler.load_state_dict(state["scaler"])
+        if state["scaler"]:  # only float16 has one
+            self.scaler.load_state_dict(state["scaler"])
         for name, buffer in self.learner.named_buffers():
             buffer.copy_(state["buffers"][name])
