@@ -34,11 +34,11 @@ def whole_step():
     columns = ("episodes", "bare calls", "whole step", "speed-up", "data's share")
     table("The trainer's step, with MATE", "backbone, recipe, precision", *columns)
     source, cuda = episodes(6), DEVICE.type == "cuda"
-    cases = [Settings.for_device(DEVICE, backbone=name) for name in ("conv4", "resnet12")]
+    cases = [Settings(backbone="conv4"), Settings()]
+    if cuda or torch.cpu.get_capabilities().get("avx512_bf16"):
+        cases = [replace(settings, precision="bfloat16") for settings in cases] + cases
     if cuda:
         cases.append(Settings(recipe="paper", precision="bfloat16"))
-    elif cases[0].precision != "float32":  # the default on a CPU without bfloat16
-        cases += [replace(settings, precision="float32") for settings in cases]
     for settings in cases:
         stage, draw = settings.stages()[-1], partial(source.batch, augment=True)
         trainer = Trainer(

@@ -121,16 +121,16 @@ class Settings:
 
     @classmethod
     def for_device(cls, device: torch.device, **options: Any) -> "Settings":
-        """With bfloat16 as the default where it is faster, and known to be safe.
+        """With bfloat16 as the default where it is faster and accuracy is shown to hold.
 
-        A timm model that trains is left out: on a CPU, torch 2.14 gives wrong bfloat16 gradients
+        A timm model that trains must stay out: on a CPU, torch 2.14 gives wrong bfloat16 gradients
         for a convolution's weights when its input is no larger than its padding.
         """
         settings = cls(**options)
         native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
         frozen = settings.freeze and not settings.stages()[0].steps
-        safe = frozen or not settings.backbone.startswith("timm/")
-        if native and safe and settings.recipe == "fast" and "precision" not in options:
+        shown = settings.backbone == "conv4" or (frozen and settings.pretrained)
+        if native and shown and settings.recipe == "fast" and "precision" not in options:
             return replace(settings, precision="bfloat16")
         return settings
 
