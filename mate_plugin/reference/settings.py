@@ -128,8 +128,8 @@ class Settings:
         """
         settings = cls(**options)
         native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-        frozen = settings.freeze and not settings.stages()[0].steps
-        shown = settings.backbone == "conv4" or (frozen and settings.pretrained)
+        only_adapter = settings.pretrained and settings.freeze and not settings.baseline_steps
+        shown = settings.backbone == "conv4" or only_adapter
         if native and shown and settings.recipe == "fast" and "precision" not in options:
             return replace(settings, precision="bfloat16")
         return settings
