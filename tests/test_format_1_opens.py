@@ -1,0 +1,84 @@
+"""Format 1, spelt out by its keys. If these tests fail, stored files need a migration."""
+
+import json
+
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from mate_plugin import Task, load_adapter
+from mate_plugin.reference import Conv4
+from mate_plugin.reference.evaluate import Model
+
+OPTIONS = """{"include": null, "exclude": null, "select": null, "freeze_backbone": false,
+"preset": "default", "fusion": "film", "attention": "svm", "C": 0.1, "epsilon": 1.0,
+"solver": "torch", "method": "forward", "example_kwargs": null}"""
+
+PLAN = """{"format_version": 1, "data_checksum": 0,
+"settings": {"data": ["cifar-fs"], "backbone": "conv4", "head": "protonet", "recipe": "fast",
+"variant": "mate", "pretrained": false, "freeze": false, "init": null, "image_size": 32, "way": 5,
+"shot": 5, "query": 6, "label_smoothing": 0.0, "episodes": null, "steps": null,
+"baseline_steps": null, "lr": null, "val_episodes": 100, "val_shot": 5, "val_query": 15,
+"accumulate": 1, "precision": "bfloat16", "seed": 0},
+"stages": [{"name": "final", "steps": 600, "rate": 0.0002, "batch": 4, "optimizer": "adamw",
+"schedule": "cosine", "whole_classes": false, "validations": 5, "val_episodes": 100}]}"""
+
+
+def adapter_tensors(norms, channels, features):
+    generators = "film.generators.groups.0"
+    tensors = {
+        "conditioner.count": torch.tensor(9),
+        "conditioner.mean": torch.randn(features) / features,
+        "conditioner.projection": torch.randn(4, features),
+        f"{generators}.hidden_weight": torch.randn(len(norms), 4, 16),
+        f"{generators}.hidden_bias": torch.randn(len(norms), 1, 16),
+        f"{generators}.output_weight": torch.randn(len(norms), 16, 2 * channels) / 4,
+        f"{generators}.output_bias": torch.randn(len(norms), 1, 2 * channels),
+    }
+    for norm in norms:
+        tensors[f"film.norms.{norm}.second.num_batches_tracked"] = torch.tensor(9)
+        for name in ("running_mean", "running_var", "weight", "bias"):
+            tensors[f"film.norms.{norm}.second.{name}"] = torch.rand(channels) + 0.5
+    return tensors
+
+
+def test_an_adapter_file_means_what_it_did(tmp_path):
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6)).eval()
+    images, embedding, stored = torch.randn(4, 3), torch.randn(6), adapter_tensors(["0_1"], 6, 6)
+    stored["backbone_sample.0.weight"] = backbone[0].weight.detach().flatten()[::2].clone()
+    header = {
+        "format_version": 1,
+        "options": json.loads(OPTIONS),
+        "options_in_code": [],
+        "structure": {"features": "6", "layer 1": "6 channels"},
+    }
+    safetensors.torch.save_file(stored, tmp_path / "adapter", {"mate_plugin": json.dumps(header)})
+
+    part = {key.rpartition(".")[2]: value for key, value in stored.items() if "sample" not in key}
+    centred = embedding / embedding.norm() - part["mean"]
+    condition = part["projection"] @ centred / (centred @ centred + 1e-4).sqrt()
+    hidden = F.leaky_relu(condition @ part["hidden_weight"][0] + part["hidden_bias"][0], 0.1)
+    a, b = (hidden @ part["output_weight"][0] + part["output_bias"][0]).chunk(2, 1)
+    second = (part[name] for name in ("running_mean", "running_var", "weight", "bias"))
+    expected = F.batch_norm(backbone[0](images), *second) * (1 + a.clamp(-1, 1)) + b
+
+    net = load_adapter(backbone, images, tmp_path / "adapter")
+    assert_close(net(images, task=Task(embedding)), expected)
+
+
+def test_a_run_opens_whole(tmp_path):
+    adapter = adapter_tensors([f"{i}_{i}_1" for i in range(4)], 64, 256)
+    embedding = Conv4().state_dict() | {f"mate.{key}": value for key, value in adapter.items()}
+    head = {"scale": torch.tensor([3.0])}
+    contents = {"format_version": 1, "embedding": embedding, "head": head, "step": 600}
+    torch.save(contents, tmp_path / "final-best.pt")
+    (tmp_path / "settings.json").write_text(PLAN)
+    (tmp_path / "metrics.jsonl").write_text('{"stage": "final", "step": 600, "val_accuracy": 70}\n')
+
+    model = Model(str(tmp_path), torch.device("cpu"))
+    assert "unfinished" not in model.name
+    assert_close(model.learner.net.state_dict(), embedding, rtol=0, atol=0)
+    assert_close(model.learner.head.state_dict(), head, rtol=0, atol=0)
