@@ -174,8 +174,11 @@ def _paper(settings: Settings) -> tuple[Stage, Stage]:
 def _fast(settings: Settings) -> tuple[Stage, Stage]:
     steps = 6000 if settings.backbone == "conv4" else 18_000
     baseline = Stage("baseline", steps, rate=0.05, batch=128, whole_classes=True)
-    # A backbone that is already trained loses validation accuracy at 1e-3.
-    length, rate = (400, 2e-3) if settings.freeze else (600, 2e-4)
+    # A trained backbone loses validation accuracy at a higher rate: Conv-4 at 1e-3, and ResNet-12
+    # already at 2e-4.
+    length, rate = (200, 3e-5) if settings.backbone == "resnet12" else (600, 2e-4)
+    if settings.freeze:
+        length, rate = 400, 2e-3
     if not settings.final.from_baseline:
-        length, rate = length + steps // 2, 1e-3  # about as many images as both stages draw
+        length, rate = 600 + steps // 2, 1e-3  # about as many images as both stages draw
     return baseline, Stage("final", length, rate, settings.episodes or 4, optimizer="adamw")
