@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from mate_plugin.reference.data.errors import unreadable
-from mate_plugin.reference.data.tree import Member, Node
+from .errors import unreadable
+from .tree import Member, Node
 
 ARCHIVE_SUFFIXES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip")
 DAMAGE = (

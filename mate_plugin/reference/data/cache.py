@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mate_plugin.files import atomic_write
-from mate_plugin.reference.data.tree import Node, is_junk
+from ...files import atomic_write
+from .tree import Node, is_junk
 
-VERSION = 1  # raise it when the same files would decode to other arrays
-SOURCE_DEPTH = 2  # the deepest images are at <source>/<class>/<image>
+VERSION = 2  # raise it when the same files would decode to other arrays
 
 Arrays = dict[str, np.ndarray]
 
@@ -31,7 +30,7 @@ class Cache:
     def __init__(self, sources: list[Node]) -> None:
         paths = [str(source) for source in sources]
         self.prefix = _digest(paths)[:16]
-        self.stamp = _digest([VERSION, *(list(_describe(path, SOURCE_DEPTH)) for path in paths)])
+        self.stamp = _digest([VERSION, *(list(_describe(path)) for path in paths)])
 
     def get(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         file = cache_folder() / "decoded" / f"{self.prefix}-{name}.npz"
@@ -60,14 +59,14 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
-def _describe(path: str, depth: int) -> Iterator[object]:
+def _describe(path: str, above: frozenset[str] = frozenset()) -> Iterator[object]:
     """The name of everything under `path`, and the size and times of each file."""
     yield path
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib doubles the time of a cached load)
         with suppress(FileNotFoundError):  # a dangling link is for the decoder to report
             status = os.stat(path)  # noqa: PTH116
             yield status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    elif depth:
+    elif (real := os.path.realpath(path)) not in above:  # so is a link that loops
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
             if not is_junk(entry.name):
-                yield from _describe(entry.path, depth - 1)
+                yield from _describe(entry.path, above | {real})

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
-from mate_plugin.reference.data.errors import DataError
-from mate_plugin.reference.data.images import ClassImages
-from mate_plugin.reference.data.tree import Node
+from .errors import DataError
+from .images import ClassImages
+from .tree import Node
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAME = re.compile(r"(?:meta[-_]?)?(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?)")
@@ -24,6 +24,7 @@ class DataSet:
     location: Node  # the path that picks this data set out from its neighbours
     sources: list[Node]  # every file or folder that `read` depends on
     read: Callable[[], Catalogue]
+    says_its_splits: bool = True  # or else we divide its classes
 
 
 def split_called(name: str) -> str | None:

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from mate_plugin.reference.data.catalogue import Catalogue, DataSet
-from mate_plugin.reference.data.images import ArrayRows
-from mate_plugin.reference.data.pickles import read_labels
-from mate_plugin.reference.data.tree import Node, files
-from mate_plugin.reference.data.unpickle import as_text, read_pickle, wrong_content
+from .catalogue import Catalogue, DataSet
+from .images import ArrayRows
+from .pickles import read_labels
+from .tree import Node, files
+from .unpickle import as_text, read_pickle, wrong_content
 
 SIDE = 32
 _NAMES = {

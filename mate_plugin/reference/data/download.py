@@ -6,9 +6,9 @@ import urllib.request
 from pathlib import Path
 from typing import BinaryIO
 
-from mate_plugin.files import atomic_write
-from mate_plugin.reference.data.cache import cache_folder
-from mate_plugin.reference.data.errors import DataError
+from ...files import atomic_write
+from .cache import cache_folder
+from .errors import DataError
 
 CIFAR_100_URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
 CIFAR_100_MD5 = "eb9058c3a382ffc7106e4002c42a8d85"

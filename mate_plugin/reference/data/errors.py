@@ -1,6 +1,6 @@
 """The error for data that cannot be used."""
 
-from mate_plugin.reference.data.tree import Node
+from .tree import Node
 
 
 class DataError(ValueError):

@@ -1,27 +1,28 @@
 """Forms in which the layout of the folders says everything."""
 
 import hashlib
+import os
+from collections.abc import Iterator
 
-from mate_plugin.reference.data.catalogue import DataSet, by_split, split_called
-from mate_plugin.reference.data.errors import DataError
-from mate_plugin.reference.data.images import ImageFiles, Sheet
-from mate_plugin.reference.data.tree import Node, entries, files, subfolders
+from .catalogue import DataSet, by_split, split_called
+from .errors import DataError
+from .images import ImageFiles, Sheet
+from .pixels import IMAGE_SUFFIXES, is_image
+from .tree import Node, entries, files, is_dangling, subfolders
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".webp", ".avif", ".heic", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
 VAL_SHARE, TEST_SHARE, USUAL_WAY = 0.16, 0.20, 5
 
 
 def split_folders(folder: Node) -> list[DataSet]:
     """`{train,val,test}/<class>/*`."""
     parts = _split_subfolders(folder)
-    if not any(_holds_images(one) for part in parts.values() for one in subfolders(part)):
+    if not any(has_images_below(one) for part in parts.values() for one in subfolders(part)):
         return []
+    if len(parts) == 1 and _looks_like_a_class(*parts.values()) and class_folders(folder):
+        return []  # `train` is a class of railway pictures, with a subfolder
 
     def read() -> dict[str, dict[str, ImageFiles]]:
-        return {split: read_classes(subfolders(part)) for split, part in parts.items()}
+        return {split: read_classes(_class_level(part)) for split, part in parts.items()}
 
     return [DataSet(folder, list(parts.values()), read)]
 
@@ -39,29 +40,35 @@ def sheets(folder: Node) -> list[DataSet]:
 def class_folders(folder: Node) -> list[DataSet]:
     """`<class>/*`, with no split given."""
     classes = subfolders(folder)
-    filled = [one for one in classes if _holds_images(one)]
+    filled = [one for one in classes if _looks_like_a_class(one)]
     if len(filled) < max(2, len(classes) / 2) or all(split_called(one.name) for one in filled):
         return []
 
     def read() -> dict[str, dict[str, ImageFiles]]:
-        if len(classes) < 3:
+        if len(_class_level(folder)) < 3:
             raise DataError(
                 f"{folder} holds {len(classes)} classes, too few to give train, val and test "
                 "their own. Add classes: 5-way episodes need 15."
             )
         return {split: read_classes(share) for split, share in _divide(classes).items()}
 
-    return [DataSet(folder, classes, read)]
+    return [DataSet(folder, entries(folder), read, says_its_splits=False)]
 
 
 def read_classes(folders: list[Node]) -> dict[str, ImageFiles]:
     classes = {}
     for folder in folders:
-        images = files(folder, *IMAGE_SUFFIXES)
+        images = list(_images_in(folder))
         if not images:
             raise DataError(
-                f"Class {folder.name!r} has no images. Put them directly in {folder}, "
-                "or remove the class."
+                f"Class {folder.name!r} has no images. Put them in {folder}, or remove the class."
+            )
+        groups = [] if _holds_images(folder) else list(filter(has_images_below, subfolders(folder)))
+        if len(groups) > 1:
+            raise DataError(
+                f"{folder} holds only folders, such as {groups[0].name!r} and {groups[1].name!r}. "
+                "If each is a class, move them up beside it. If they are one class, put at least "
+                "one of its images directly in it."
             )
         classes[folder.name] = ImageFiles(images)
     return classes
@@ -80,7 +87,49 @@ def _split_subfolders(folder: Node) -> dict[str, Node]:
 
 
 def _holds_images(folder: Node) -> bool:
-    return bool(files(folder, *IMAGE_SUFFIXES))
+    return bool(files(folder, *IMAGE_SUFFIXES)) or any(map(_is_image_file, entries(folder)))
+
+
+def _is_image_file(node: Node) -> bool:
+    return not node.is_dir() and not is_dangling(node) and is_image(node)
+
+
+def has_images_below(folder: Node, depth: int = 4) -> bool:
+    below = subfolders(folder) if depth else []
+    return _holds_images(folder) or any(has_images_below(one, depth - 1) for one in below)
+
+
+def _looks_like_a_class(folder: Node) -> bool:
+    """`<class>/<image>`, or `<class>/images/<image>`. With a table beside, it is a data set."""
+    if _holds_images(folder):
+        return True
+    below = subfolders(folder)
+    return len(below) == 1 and not files(folder, ".csv") and _holds_images(below[0])
+
+
+def _class_level(folder: Node) -> list[Node]:
+    """The classes in `folder`, which must hold no image outside them."""
+    for entry in _whole_entries(folder):
+        if _is_image_file(entry):
+            raise DataError(f"{entry} is in no class. Move it into a class's folder, or away.")
+    return subfolders(folder)
+
+
+def _images_in(folder: Node, above: frozenset[str] = frozenset()) -> Iterator[Node]:
+    if (real := os.path.realpath(str(folder))) in above:
+        raise DataError(f"{folder} is a link to a folder that it is in. Remove it.")
+    for entry in _whole_entries(folder):
+        if entry.is_dir():
+            yield from _images_in(entry, above | {real})
+        elif is_image(entry):
+            yield entry
+
+
+def _whole_entries(folder: Node) -> list[Node]:
+    found = entries(folder)
+    for entry in filter(is_dangling, found):
+        raise DataError(f"{entry} is a link to something that is not there. Mend or remove it.")
+    return found
 
 
 def _divide(classes: list[Node]) -> dict[str, list[Node]]:

@@ -5,11 +5,11 @@ import unicodedata
 from collections.abc import Iterator
 from functools import partial
 
-from mate_plugin.reference.data.catalogue import Catalogue, DataSet, by_split, class_in_two_splits
-from mate_plugin.reference.data.errors import DataError
-from mate_plugin.reference.data.folders import read_classes
-from mate_plugin.reference.data.images import ImageFiles
-from mate_plugin.reference.data.tree import Node, entries, files, subfolder, subfolders
+from .catalogue import Catalogue, DataSet, by_split, class_in_two_splits
+from .errors import DataError
+from .folders import read_classes
+from .images import ImageFiles
+from .tree import Node, entries, files, subfolder, subfolders
 
 SEPARATORS = ",;\t|"
 COLUMNS = ("filename", "label")

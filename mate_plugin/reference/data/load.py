@@ -2,22 +2,25 @@
 
 import functools
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from mate_plugin.reference.data.cache import Arrays, Cache
-from mate_plugin.reference.data.catalogue import (
+from .cache import Arrays, Cache
+from .catalogue import (
     SPLITS,
     Catalogue,
     Classes,
-    DataSet,
     check_names_are_disjoint,
 )
-from mate_plugin.reference.data.download import download_cifar_100
-from mate_plugin.reference.data.errors import DataError
-from mate_plugin.reference.data.recognise import FORMS_HELP, recognise
+from .download import download_cifar_100
+from .errors import DataError
+from .images import ClassImages, ImageFiles
+from .pixels import Levels
+from .recognise import FORMS_HELP, recognise
 
 DEFAULT_SIZE, LARGEST_KEPT_SIZE = 84, 128
 
@@ -61,11 +64,24 @@ def load_split(
         raise ValueError(f"split must be one of {SPLITS}, not {split!r}.")
     if image_size is not None and image_size < 1:
         raise ValueError(f"image_size must be positive or None, not {image_size}.")
+    with _explaining_os_errors():
+        reader = _Reader(path)
+        arrays = reader.arrays(split, image_size or reader.own_size() or DEFAULT_SIZE)
+    return Split(arrays["images"], arrays["labels"], tuple(arrays["classes"].tolist()))
+
+
+def own_size(path: str | os.PathLike[str] | None) -> int | None:
+    """The side of the data set's images, if they are all the same small square."""
+    with _explaining_os_errors():
+        return _Reader(path).own_size()
+
+
+@contextmanager
+def _explaining_os_errors() -> Iterator[None]:
     try:
-        arrays = _load_arrays(recognise(_locate(path)), split, image_size)
+        yield
     except OSError as error:
         raise DataError(f"{error}. Check that it exists and that you may read it.") from error
-    return Split(arrays["images"], arrays["labels"], tuple(arrays["classes"].tolist()))
 
 
 def _locate(path: str | os.PathLike[str] | None) -> Path:
@@ -83,41 +99,57 @@ def _locate(path: str | os.PathLike[str] | None) -> Path:
     raise DataError(f"{path} does not exist. Pass a data set's path, or 'cifar-fs' to download it.")
 
 
-def _load_arrays(data_set: DataSet, split: str, image_size: int | None) -> Arrays:
-    @functools.cache
-    def catalogue() -> Catalogue:
-        content = data_set.read()
+class _Reader:
+    """Reads no more of a data set than the cache lacks. Its splits share one size and scale."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self.data_set = recognise(_locate(path))
+        self.cache = Cache(self.data_set.sources)
+
+    @functools.cached_property
+    def catalogue(self) -> Catalogue:
+        content = self.data_set.read()
         check_names_are_disjoint(content)
-        if not content.get(split):
-            raise DataError(
-                f"The data set at {data_set.location} has no classes for {split!r}. "
-                "Add that split in the same form as the others."
-            )
         return content
 
-    cache = Cache(data_set.sources)
-    size = image_size or int(
-        cache.get("size", lambda: {"size": np.array(_natural_size(catalogue()))})["size"]
-    )
-    return cache.get(f"{split}-{size}", lambda: _decode(catalogue()[split], split, size))
+    @functools.cached_property
+    def levels(self) -> Levels:
+        def measure() -> Arrays:
+            listed = (one.files for one in self._all_images() if isinstance(one, ImageFiles))
+            return {"levels": np.array(Levels.of(file for files in listed for file in files))}
+
+        return Levels(*self.cache.get("levels", measure)["levels"].tolist())
+
+    def own_size(self) -> int | None:
+        def measure() -> Arrays:
+            sizes = (size for images in self._all_images() for size in images.sizes())
+            width, height = first = next(sizes, (0, 0))
+            is_kept = width == height <= LARGEST_KEPT_SIZE and all(one == first for one in sizes)
+            return {"size": np.array(width if is_kept else 0)}
+
+        return int(self.cache.get("size", measure)["size"]) or None
+
+    def arrays(self, split: str, size: int) -> Arrays:
+        def decode() -> Arrays:
+            if not self.catalogue.get(split):
+                raise DataError(
+                    f"The data set at {self.data_set.location} has no classes for {split!r}. "
+                    "Add that split in the same form as the others."
+                )
+            return _decode(self.catalogue[split], split, size, lambda: self.levels)
+
+        return self.cache.get(f"{split}-{size}", decode)
+
+    def _all_images(self) -> Iterator[ClassImages]:
+        return (images for classes in self.catalogue.values() for images in classes.values())
 
 
-def _natural_size(catalogue: Catalogue) -> int:
-    """The size for the whole data set, so that its splits agree."""
-    sizes = (
-        size for split in catalogue.values() for images in split.values() for size in images.sizes()
-    )
-    width, height = next(sizes)
-    is_kept = width == height <= LARGEST_KEPT_SIZE and all(one == (width, height) for one in sizes)
-    return width if is_kept else DEFAULT_SIZE
-
-
-def _decode(classes: Classes, split: str, size: int) -> Arrays:
+def _decode(classes: Classes, split: str, size: int, levels: Callable[[], Levels]) -> Arrays:
     from tqdm import tqdm
 
     ordered = sorted(classes.items())
     counts = [len(images) for _, images in ordered]
-    decoded = (image for _, images in ordered for image in images.decode(size))
+    decoded = (image for _, images in ordered for image in images.decode(size, levels))
     pixels = np.empty((sum(counts), size, size, 3), np.uint8)
     progress = tqdm(decoded, f"Decoding {split}", len(pixels), leave=False, disable=None)
     for row, image in enumerate(progress):

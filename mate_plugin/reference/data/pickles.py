@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mate_plugin.reference.data.catalogue import Catalogue, DataSet, by_split, class_in_two_splits
-from mate_plugin.reference.data.images import ArrayRows
-from mate_plugin.reference.data.tree import Node, files
-from mate_plugin.reference.data.unpickle import as_text, read_pickle, wrong_content
+from .catalogue import Catalogue, DataSet, by_split, class_in_two_splits
+from .images import ArrayRows
+from .tree import Node, files
+from .unpickle import as_text, read_pickle, wrong_content
 
 # Further images of the training classes, despite the names.
 TRAINING_EXTRAS = ("train_phase_val", "train_phase_test")
@@ -23,7 +23,8 @@ def split_pickles(folder: Node) -> list[DataSet]:
     families: dict[str, list[tuple[str, Node]]] = {}
     for file in files(folder, ".pickle", ".pkl"):
         stem = file.stem.lower()
-        if not stem.endswith(TRAINING_EXTRAS) and (match := FAMILY_AND_SPLIT.fullmatch(stem)):
+        is_extra = stem.endswith(TRAINING_EXTRAS) or "bookkeeping" in stem  # learn2learn's index
+        if not is_extra and (match := FAMILY_AND_SPLIT.fullmatch(stem)):
             families.setdefault(match[1], []).append((match[2], file))
     return [
         DataSet(next(iter(parts.values())), list(parts.values()), partial(_read_splits, parts))

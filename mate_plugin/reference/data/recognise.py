@@ -1,16 +1,17 @@
 """Telling from the files which data set a path means."""
 
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
-from mate_plugin.reference.data.archives import ARCHIVE_SUFFIXES, open_archive
-from mate_plugin.reference.data.catalogue import DataSet
-from mate_plugin.reference.data.cifar import cifar_100
-from mate_plugin.reference.data.errors import DataError
-from mate_plugin.reference.data.folders import class_folders, repeats_classes, sheets, split_folders
-from mate_plugin.reference.data.listings import class_lists, csv_tables
-from mate_plugin.reference.data.pickles import TRAINING_EXTRAS, split_pickles
-from mate_plugin.reference.data.tree import Node, files, subfolders
+from .archives import ARCHIVE_SUFFIXES, open_archive
+from .catalogue import DataSet
+from .cifar import cifar_100
+from .errors import DataError
+from .folders import class_folders, has_images_below, repeats_classes, sheets, split_folders
+from .listings import class_lists, csv_tables
+from .pickles import TRAINING_EXTRAS, split_pickles
+from .tree import Node, files, subfolders
 
 # The forms that say which class is in which split. Within one folder the first to match wins.
 SPLIT_FORMS = (cifar_100, split_pickles, split_folders, sheets, class_lists, csv_tables)
@@ -62,14 +63,39 @@ def _search(root: Node) -> list[DataSet]:
     """The data sets at or below `root`. Archives count only where nothing is unpacked."""
     found: list[DataSet] = []
     archives: list[Node] = []
-    pending = [(root, 0)]
-    for folder, depth in pending:
+    routes: list[list[Node]] = []  # to the folders of classes
+    pending: list[list[Node]] = [[root]]  # each with the folders above it
+    for *above, folder in pending:
         here = _in_folder(folder) or class_folders(folder)
         found += here
-        if not here and depth < SEARCH_DEPTH:
+        if here and not here[0].says_its_splits:
+            routes.append([*above, folder])
+        if not here and len(above) < SEARCH_DEPTH:
             archives += files(folder, *ARCHIVE_SUFFIXES)
-            pending += [(below, depth + 1) for below in subfolders(folder)]
-    return found or [_archived(archive) for archive in archives]
+            pending += [[*above, folder, below] for below in subfolders(folder)]
+    if len(found) == len(routes) == 1:
+        _refuse_images_beside(routes[0])
+    return _without_copies(found) or [_archived(archive) for archive in archives]
+
+
+def _refuse_images_beside(route: list[Node]) -> None:
+    """Class folders that lie deeper than other images may be only some of the classes."""
+    for folder, taken in pairwise(route):
+        for other in subfolders(folder):
+            if other != taken and has_images_below(other):
+                raise DataError(
+                    f"{other} holds images, but the class folders are in {route[-1]}. Put all "
+                    f"classes at one depth, or pass {route[-1]} to use those alone."
+                )
+
+
+def _without_copies(found: list[DataSet]) -> list[DataSet]:
+    """learn2learn copies a data set into `processed/`, and keeps the original."""
+    copies = [one for one in found if one.location.name.lower() == "processed"]
+    if len(found) != 2 or len(copies) != 1:
+        return found
+    first, second = ({split: set(names) for split, names in one.read().items()} for one in found)
+    return copies if first == second else found
 
 
 def _archived(file: Node) -> DataSet:

@@ -45,6 +45,10 @@ class Member:
 Node = Path | Member
 
 
+def is_dangling(node: Node) -> bool:
+    return isinstance(node, Path) and not node.exists()
+
+
 def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in JUNK
 

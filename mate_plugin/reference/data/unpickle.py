@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mate_plugin.reference.data.errors import DataError, unreadable
-from mate_plugin.reference.data.tree import Node
+from .errors import DataError, unreadable
+from .tree import Node
 
 
 def read_pickle(file: Node, *keys: str) -> dict[str, Any]:
