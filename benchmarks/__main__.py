@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from mate_plugin.reference.cli import keep_freed_memory
+from mate_plugin.reference.memory import keep_freed_memory
 
 from . import solver, trainer, wrapper
 from .measure import DEVICE

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from mate_plugin.reference import Batch, Episodes, Split
-from mate_plugin.reference.learner import plain_learner, wrap_for_final_stage
+from mate_plugin.reference.network import plain_network, wrap_for_final_stage
 from mate_plugin.reference.scoring import score
 from mate_plugin.reference.settings import Settings
-from mate_plugin.reference.trainer import Trainer
-from mate_plugin.reference.world import World
+from mate_plugin.reference.training.step import TrainingStep
+from mate_plugin.reference.training.world import World
 
 from .measure import DEVICE, ms, once, require_same, row, seconds, table
 from .wrapper import bare_calls, step
@@ -24,10 +24,10 @@ def episodes(n_query):
     return Episodes(split, n_query=n_query, device=DEVICE)
 
 
-def learner_for(settings):
-    learner = plain_learner(settings)[0].to(DEVICE)
-    wrap_for_final_stage(learner, settings)
-    return learner
+def network_for(settings):
+    network = plain_network(settings).to(DEVICE)
+    wrap_for_final_stage(network, settings)
+    return network
 
 
 def whole_step():
@@ -41,12 +41,12 @@ def whole_step():
         cases.append(Settings(recipe="paper", precision="bfloat16"))
     for settings in cases:
         stage, draw = settings.stages()[-1], partial(source.batch, augment=True)
-        trainer = Trainer(
-            learner_for(settings), stage, draw, 0, World(DEVICE), 1, settings.precision
+        trainer = TrainingStep(
+            network_for(settings), stage, draw, 0, World(DEVICE), 1, settings.precision
         )
         sample = partial(draw, np.random.default_rng(0), stage.batch)
         support, _, query, _ = (part.contiguous() for part in sample())
-        plain = plain_learner(settings)[0].net.to(DEVICE, memory_format=torch.contiguous_format)
+        plain = plain_network(settings).net.to(DEVICE, memory_format=torch.contiguous_format)
         sides = partial(step, bare_calls, plain, support, query), partial(trainer.step, 0), sample
         bare, ours, data = seconds(*sides, budget=5, rounds=2)
         name = f"{settings.backbone}, {settings.recipe}, {settings.precision}"
@@ -54,11 +54,11 @@ def whole_step():
 
 
 @torch.no_grad()
-def one_by_one(learner, source, rows):
+def one_by_one(network, source, rows):
     accuracies = []
     for episode in rows.split(1):
         batch = Batch.of(source.preprocess(source.images[episode]), source.n_shot)
-        hits = learner.eval().episode(batch)[0].argmax(2) == batch.query_labels
+        hits = network.eval().episode(batch)[0].argmax(2) == batch.query_labels
         accuracies.append(100 * hits.double().mean().item())
     return np.array(accuracies)
 
@@ -69,9 +69,9 @@ def scoring():
     source, settings = episodes(15), Settings(backbone="conv4")
     rows = source.draw(np.random.default_rng(0), 1000)
     for variant in ("plain", "mate"):
-        learner, seen = learner_for(replace(settings, variant=variant)), []
-        learner.net[0][0].register_forward_hook(lambda _, x, y, seen=seen: seen.append(len(y)))
-        slow, fast = (partial(way, learner, source) for way in (one_by_one, score))
+        network, seen = network_for(replace(settings, variant=variant)), []
+        network.net[0][0].register_forward_hook(lambda _, x, y, seen=seen: seen.append(len(y)))
+        slow, fast = (partial(way, network, source) for way in (one_by_one, score))
         require_same(torch.tensor(fast(rows[:50])), torch.tensor(slow(rows[:50])), 2e-2)
         theirs = once(partial(slow, rows))
         before = sum(seen)

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from mate_plugin import MATEEmbedder
 from mate_plugin.reference.cli import main
-from mate_plugin.reference.run_folder import RunFolder
 from mate_plugin.reference.settings import HEADS
+from mate_plugin.reference.training.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

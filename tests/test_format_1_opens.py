@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from mate_plugin import Task, load_adapter
 from mate_plugin.reference import Conv4
-from mate_plugin.reference.evaluate import Model
+from mate_plugin.reference.evaluation.compare import TrainedRun
 
 OPTIONS = """{"include": null, "exclude": null, "select": null, "freeze_backbone": false,
 "preset": "default", "fusion": "film", "attention": "svm", "C": 0.1, "epsilon": 1.0,
@@ -78,7 +78,7 @@ def test_a_run_opens_whole(tmp_path):
     (tmp_path / "settings.json").write_text(PLAN)
     (tmp_path / "metrics.jsonl").write_text('{"stage": "final", "step": 600, "val_accuracy": 70}\n')
 
-    model = Model(str(tmp_path), torch.device("cpu"))
+    model = TrainedRun(str(tmp_path), torch.device("cpu"))
     assert "unfinished" not in model.name
-    assert_close(model.learner.net.state_dict(), embedding, rtol=0, atol=0)
-    assert_close(model.learner.head.state_dict(), head, rtol=0, atol=0)
+    assert_close(model.network.net.state_dict(), embedding, rtol=0, atol=0)
+    assert_close(model.network.head.state_dict(), head, rtol=0, atol=0)

@@ -13,9 +13,9 @@ import tiny_data
 import torch
 from torch.testing import assert_close
 
-from mate_plugin.reference import checkpoints
 from mate_plugin.reference.cli import main
-from mate_plugin.reference.run_folder import RunFolder
+from mate_plugin.reference.training import checkpoints
+from mate_plugin.reference.training.folder import RunFolder
 
 SMALL = "--way 2 --shot 1 --query 1 --episodes 2 --val-episodes 2 --val-shot 1 --val-query 1"
 
@@ -118,7 +118,7 @@ def test_a_run_never_overwrites_another(data, tmp_path):
         with pytest.raises(SystemExit, match=message):
             main(arguments(data, out, f"{options} {extra}"))
     with (
-        RunFolder(tmp_path / "run").claimed(True),
+        (folder := RunFolder(tmp_path / "run")).claimed(folder.inspect(True)),
         pytest.raises(SystemExit, match="Another process"),
     ):
         main(arguments(data, tmp_path / "run", f"{options} --resume"))
@@ -168,7 +168,7 @@ def test_a_failed_start_leaves_the_folder_usable(data, tmp_path):
     with pytest.raises(SystemExit, match="Class 'train0' has 24 distinct images"):
         main(arguments(data, tmp_path, "--backbone conv4 --steps 1 --shot 30"))
     main(arguments(data, tmp_path, "--backbone conv4 --steps 1"))
-    assert json.loads((tmp_path / "settings.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "settings.json").read_text())["format_version"] == 2
 
 
 class Payload:
@@ -179,7 +179,7 @@ class Payload:
 def test_checkpoints_never_run_code_and_state_their_format(tmp_path):
     for contents, message in [
         ({"embedding": Payload()}, "could run code"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
     ]:
         torch.save(contents, tmp_path / "file.pt")
         with pytest.raises(ValueError, match=message):

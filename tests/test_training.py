@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -7,28 +8,41 @@ import numpy as np
 import pytest
 import tiny_data
 import torch
+from commands import train
 from torch.testing import assert_close
 
-from mate_plugin.reference import Batch, Episodes, Preprocess, ResNet12, Split, interval, load_split
+from mate_plugin.reference import (
+    Batch,
+    Conv4,
+    Episodes,
+    Preprocess,
+    ResNet12,
+    Split,
+    interval,
+    load_split,
+)
 from mate_plugin.reference.backbones import DropBlock
 from mate_plugin.reference.cli import main
-from mate_plugin.reference.evaluate import Model, Protocol
-from mate_plugin.reference.run_folder import RunFolder
+from mate_plugin.reference.evaluation.compare import Protocol, TrainedRun
 from mate_plugin.reference.settings import HEADS, VARIANTS, Settings
+from mate_plugin.reference.training.folder import RunFolder
+from mate_plugin.reference.training.precision import mixed_precision
 
 CIFAR_FS = Path(__file__).parents[2] / "shared" / "data" / "cifar-fs"
 
 
-def train(data, out, options):
-    small = "--backbone conv4 --episodes 1 --shot 2 --query 2 --val-episodes 2 --steps 2"
-    main(["train", "--data", str(data), "--out", str(out), *f"{small} {options}".split()])
-    return RunFolder(out)
+def trained_to_the_end(data, out, options):
+    """So short a stage may gain nothing, and its best checkpoint would then be untrained."""
+    folder = train(data, out, options)
+    for latest in out.glob("*-latest.pt"):
+        shutil.copy(latest, str(latest).replace("latest", "best"))
+    return folder
 
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     options = "--head protonet --steps 20 --baseline-steps 2 --lr 0.01 --tensorboard"
-    return train(data, tmp_path_factory.mktemp("run"), options).path
+    return trained_to_the_end(data, tmp_path_factory.mktemp("run"), options).path
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -40,18 +54,18 @@ def test_the_loss_falls(data, tmp_path, head):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_fast_scoring_equals_running_each_episode(data, tmp_path, variant):
-    train(data, tmp_path, f"--recipe paper --variant {variant}")
-    model, protocol = Model(str(tmp_path), torch.device("cpu")), Protocol(shot=2, episodes=7)
+    trained_to_the_end(data, tmp_path, f"--recipe paper --variant {variant}")
+    model, protocol = TrainedRun(str(tmp_path), torch.device("cpu")), Protocol(shot=2, episodes=7)
     source, rows = model.episodes(protocol)
     batch = Batch.of(source.preprocess(source.images[rows]), 2)
     with torch.no_grad():
-        hits = model.learner.episode(batch)[0].argmax(2) == batch.query_labels
+        hits = model.network.episode(batch)[0].argmax(2) == batch.query_labels
     assert model.score(protocol, source, rows) == pytest.approx(100 * hits.double().mean(1).numpy())
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 def test_only_the_paper_recipe_trains_through_pass_1(data, tmp_path, recipe):
-    folder = train(data, tmp_path, f"--recipe {recipe} --precision bfloat16")
+    folder = trained_to_the_end(data, tmp_path, f"--recipe {recipe} --precision bfloat16")
     before, after = (
         torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
     )
@@ -96,7 +110,9 @@ def test_plots_and_tensorboard(run):
 def test_a_frozen_timm_backbone_on_two_data_sets_in_mixed_precision(data, tmp_path):
     other = tiny_data.write(tmp_path / "other", size=24, seed=1)
     options = f"--data {other} --backbone timm/test_resnet --freeze --precision bfloat16"
-    folder = train(data, tmp_path / "run", f"{options} --recipe paper --head r2d2 --image-size 64")
+    folder = trained_to_the_end(
+        data, tmp_path / "run", f"{options} --recipe paper --head r2d2 --image-size 64"
+    )
     before, after = (
         torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
     )
@@ -131,10 +147,61 @@ def test_a_metaoptnet_checkpoint_is_a_baseline(data, tmp_path):
 
 def test_the_paper_recipe():
     mini, cifar = (Settings(recipe="paper").resolved(size) for size in (84, 32))
-    assert (mini.shot, mini.label_smoothing, cifar.shot, cifar.label_smoothing) == (15, 0.1, 5, 0)
+    assert (mini.shot, mini.label_smoothing, cifar.shot, cifar.label_smoothing) == (15, 0.125, 5, 0)
     plan = [(s.steps, s.batch, s.rate, s.validations, s.val_episodes) for s in cifar.stages()]
     assert plan == [(30_000, 8, 0.1, 30, 2000), (30_000, 8, 0.01, 30, 2000)] and cifar.final.penalty
     assert [s.rate for s in Settings(recipe="paper", variant="film-kme").stages()] == [0.1]
+
+
+def test_the_papers_label_smoothing_gives_metaoptnets_targets():
+    smoothing = Settings(recipe="paper").resolved(84).label_smoothing
+    logits, targets = torch.randn(1, 5), torch.tensor([[0.9, 0.025, 0.025, 0.025, 0.025]])
+    loss = torch.nn.functional.cross_entropy
+    assert_close(loss(logits, torch.tensor([0]), label_smoothing=smoothing), loss(logits, targets))
+
+
+def test_the_frozen_row_of_table_3_is_what_freeze_gives():
+    assert Settings(variant="film-svm-load-fix").stages() == Settings(freeze=True).stages()
+
+
+def test_metaoptnets_conv_4_checkpoint_is_a_baseline(data, tmp_path):
+    weights = Conv4().state_dict()
+    theirs = {f"encoder.{key[0]}.block.{key[2:]}": value for key, value in weights.items()}
+    torch.save({"embedding": theirs}, tmp_path / "theirs.pth")
+    folder = train(data, tmp_path / "run", f"--init {tmp_path / 'theirs.pth'}")
+    assert_close(torch.load(folder.checkpoint("baseline", "best"))["embedding"], weights)
+
+
+def test_a_pretrained_model_sees_its_own_size_and_the_data_keeps_its(data, tmp_path, monkeypatch):
+    import timm
+
+    create = timm.create_model  # random weights, so that the test needs no network
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **k: create(name, **k))
+    train(data, tmp_path, "--backbone timm/test_vit --pretrained --freeze --val-query 1")
+    source, _ = TrainedRun(str(tmp_path), torch.device("cpu")).episodes(Protocol())
+    assert source.images.shape[1] == 16
+    assert source.batch(np.random.default_rng(0), 1).query_images.shape[-2:] == (160, 160)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 1), (2, 2), (3, 3), (6, 1)])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (3, 4), (7, 2)])
+def test_bfloat16_gradients_are_right_on_tiny_maps(size, kernel, stride):
+    conv = torch.nn.Conv2d(32, 32, kernel, stride, kernel // 2).to(
+        memory_format=torch.channels_last
+    )
+    x, gradients = torch.randn(8, 32, *size), []
+    for dtype in (torch.float32, torch.bfloat16):
+        with mixed_precision(x.device, dtype):
+            gradients += torch.autograd.grad(conv(x).float().square().sum(), conv.weight)
+    assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[0].norm()
+
+
+def test_help_names_the_layouts_the_download_and_the_variants(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    words = ["<class>/<image>", "downloaded", *(variant.meaning for variant in VARIANTS.values())]
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in words)
 
 
 def test_resnet_12_features():

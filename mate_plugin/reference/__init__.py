@@ -1,9 +1,7 @@
 """The reference models, data and trainer behind the `mate-plugin` command."""
 
 from .backbones import Conv4, ResNet12
-from .data import DataError, Split, load_split
-from .episodes import Batch, Episodes
-from .preprocess import Preprocess
+from .data import Batch, DataError, Episodes, Preprocess, Split, load_split
 from .scoring import interval
 
 __all__ = [

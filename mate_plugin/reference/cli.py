@@ -1,22 +1,30 @@
 """The `mate-plugin` command."""
 
 import argparse
-import ctypes
-import platform
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .data.recognise import FORMS_HELP
 from .demo import run_demo
-from .evaluate import Model, Protocol, compare
-from .plots import plot_run
+from .evaluation.compare import Protocol, TrainedRun, compare
+from .evaluation.plots import plot_run
+from .memory import is_out_of_memory, keep_freed_memory
 from .settings import HEADS, PRECISIONS, RECIPES, VARIANTS
-from .train import train
-from .world import pick_device
+from .training.run import train_run
+from .training.world import pick_device
 
-_EXTRAS = {"PIL": "train", "tqdm": "train", "matplotlib": "train", "filelock": "train"}
+_EXTRAS = dict.fromkeys(
+    ("PIL", "pillow_heif", "imagecodecs", "tqdm", "matplotlib", "filelock"), "train"
+)
 _EXTRAS |= {"timm": "timm", "tensorboard": "tensorboard"}
+_DATA_TO_TRAIN = (
+    "data sets, in a form listed below; default: CIFAR-FS, downloaded to ~/.cache/mate_plugin"
+)
+_MEANINGS = "".join(f"\n  {name:<19}{variant.meaning}" for name, variant in VARIANTS.items())
+_EPILOGS = dict.fromkeys(("evaluate", "compare", "plot"), FORMS_HELP)
+_EPILOGS["train"] = f"{FORMS_HELP}\n\nVariants:{_MEANINGS}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,37 +40,33 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(
             f"mate-plugin: {error}. Install mate_plugin with its [{_EXTRAS[error.name]}] extra."
         )
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit(
+            "mate-plugin: out of memory. In training, split each step with --accumulate 2, 4, …, "
+            "which --resume accepts too. Otherwise lower --image-size, --way, --shot or --query."
+        )
     except KeyboardInterrupt:
         sys.exit("mate-plugin: interrupted. `train --resume` continues a run.")
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, to fault it in again next step.
-
-    It is a setting of the whole process, so the command makes it and the library does not.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
 
 
 def _train(options: dict[str, Any]) -> None:
     how = {
         k: options.pop(k) for k in ("resume", "device", "save_every", "tensorboard") if k in options
     }
-    train(options.pop("out"), options, **how)
+    train_run(options.pop("out"), options, **how)
 
 
 def _evaluate(options: dict[str, Any]) -> None:
     device, runs = pick_device(options.pop("device", None)), options.pop("runs")
-    models = [Model(name, device) for name in runs]
+    models = [TrainedRun(name, device) for name in runs]
     for shot in options.pop("shot", (1, 5)):
         print(compare(models, Protocol(shot=shot, **options)), flush=True)
 
 
 def _plot(options: dict[str, Any]) -> None:
-    model = Model(options.pop("run"), pick_device(options.pop("device", None)))
+    model = TrainedRun(options.pop("run"), pick_device(options.pop("device", None)))
     options = {"episodes": 300, "query": 1} | options
     print(*plot_run(model, Protocol(split="val", **options)), sep="\n")
 
@@ -82,12 +86,18 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, function: Callable[[dict[str, Any]], None], summary: str) -> Any:
         sub = commands.add_parser(
-            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+            name,
+            help=summary,
+            description=summary,
+            epilog=_EPILOGS.get(name),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
         )
         sub.set_defaults(command=function)
         sub.add_argument("--seed", type=_at_least(0), help="default: 0")
         if name != "demo":
-            sub.add_argument("--data", nargs="+", action="extend", metavar="PATH", help="data sets")
+            data = _DATA_TO_TRAIN if name == "train" else "data sets; default: the run's own"
+            sub.add_argument("--data", nargs="+", action="extend", metavar="PATH", help=data)
             sub.add_argument("--device", help="default: cuda if there is one, else cpu")
             sub.add_argument("--way", type=_at_least(2), help="classes an episode; default: 5")
             sub.add_argument("--query", type=_at_least(1), help="default: 6 to train, 15 to score")
@@ -126,17 +136,21 @@ def _train_options(add: Callable[..., Any]) -> None:
     add("--backbone", help="resnet12 (default), conv4 or timm/NAME")
     add("--head", choices=HEADS, help="default: metaoptnet")
     add("--recipe", choices=RECIPES, help="default: fast")
-    add("--variant", choices=VARIANTS, help="what the final stage trains; default: mate")
+    add("--variant", choices=VARIANTS, metavar="NAME", help="listed below; default: mate")
     add("--pretrained", action="store_true", help="take timm's weights as the baseline")
     add("--init", metavar="PATH", help="take the baseline from a run or a checkpoint")
     add("--freeze", action="store_true", help="train only the adapter in the final stage")
-    add("--image-size", type=count, help="default: that of the first data set")
+    add(
+        "--image-size",
+        type=count,
+        help="default: a pretrained model's own, or else that of the first data set",
+    )
     add("--shot", type=count, help="support images a class in training")
     add("--episodes", type=count, help="episodes a step")
     add("--steps", type=count, help="steps of each stage")
     add("--baseline-steps", type=count, help="steps of the baseline stage alone")
     add("--lr", type=_at_least(1e-12, float), help="learning rate of the last stage")
-    add("--label-smoothing", type=_at_least(0, float))
+    add("--label-smoothing", type=_at_least(0, float), help="as torch's cross_entropy counts it")
     add("--val-episodes", type=_at_least(2))
     add("--val-shot", type=count, help="default: 5")
     add("--val-query", type=count, help="default: 15")

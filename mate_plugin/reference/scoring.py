@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import MATEModel
-from .episodes import Batch, Episodes
-from .learner import Learner
+from .data import Batch, Episodes
+from .network import BackboneWithHead
 
 # Pixels in one backbone call: a CPU is fastest while the activations fit its cache.
 _PIXELS = {"cpu": 2**17, "other": 2**22}
@@ -39,55 +39,60 @@ def interval(values: np.ndarray) -> Interval:
     return Interval(float(values.mean()), float(1.96 * values.std(ddof=1) / len(values) ** 0.5))
 
 
-def _images_in_a_call(episodes: Episodes) -> int:
+def _images_in_a_call(episodes: Episodes, most: int | None) -> int:
     pixels = _PIXELS["cpu" if episodes.images.is_cpu else "other"]
-    return max(8, pixels // episodes.images.shape[1:3].numel())
+    count = max(8, pixels // (episodes.preprocess.size or episodes.images.shape[1]) ** 2)
+    return min(count, most or count)
 
 
 @torch.no_grad()
-def features_once(learner: Learner, episodes: Episodes, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`learner.features` of each distinct image in `rows`, and each row's place among them."""
-    learner.eval()
+def features_once(
+    network: BackboneWithHead, episodes: Episodes, rows: Tensor, most_images: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`network.features` of each distinct image in `rows`, and each row's place among them."""
+    network.eval()
     distinct, places = rows.unique(return_inverse=True)
-    chunks = distinct.split(_images_in_a_call(episodes))
-    features = [learner.features(episodes.preprocess(episodes.images[c])) for c in chunks]
+    chunks = distinct.split(_images_in_a_call(episodes, most_images))
+    features = [network.features(episodes.preprocess(episodes.images[c])) for c in chunks]
     return torch.cat(features), places
 
 
 @torch.no_grad()
 def score(
-    learner: Learner,
+    network: BackboneWithHead,
     episodes: Episodes,
     rows: Tensor,
     other_task: bool = False,
     advance: Callable[[int], object] = lambda count: None,
+    most_images: int | None = None,
 ) -> np.ndarray:
     """The accuracy, in percent, of each episode in `rows`, which come from `episodes.draw`.
 
     With `other_task`, each episode is conditioned on the support set of the one before it.
+    `most_images` bounds each call of the backbone.
     """
-    if other_task and not learner.sees_the_task:
+    if other_task and not network.sees_the_task:
         raise ValueError("This model ignores the task, so another task's embedding means nothing.")
-    n_shot, in_a_call = episodes.n_shot, _images_in_a_call(episodes)
-    if learner.sees_the_task:
-        table, places = features_once(learner, episodes, rows[:, :n_shot])
+    n_shot, in_a_call = episodes.n_shot, _images_in_a_call(episodes, most_images)
+    if network.sees_the_task:
+        table, places = features_once(network, episodes, rows[:, :n_shot], most_images)
         places = places.roll(int(other_task), 0)
         step = max(1, in_a_call // rows[0].numel())
     else:
-        table, places = features_once(learner, episodes, rows)
+        table, places = features_once(network, episodes, rows, most_images)
         step = _EPISODES_IN_A_HEAD_CALL
     accuracies = []
     for some_rows, some_places in zip(rows.split(step), places.split(step), strict=True):
         features = table[some_places]
-        if learner.sees_the_task:
-            net, first = cast(MATEModel, learner.net), Batch.of(features, n_shot)
+        if network.sees_the_task:
+            net, first = cast(MATEModel, network.net), Batch.of(features, n_shot)
             task = net.embed_features(first.support_images, first.support_labels)
-            images = episodes.preprocess(episodes.images[some_rows.flatten(1)])
-            features = torch.cat([net(part, task=task) for part in images.split(in_a_call, 1)], 1)
+            parts = episodes.images[some_rows.flatten(1)].split(in_a_call, 1)
+            features = torch.cat([net(episodes.preprocess(part), task=task) for part in parts], 1)
             features = features.unflatten(1, rows.shape[1:])
         support, labels, query, answers = Batch.of(features, n_shot)
         accuracies.append(
-            (learner.logits(query, support, labels).argmax(2) == answers).double().mean(1)
+            (network.logits(query, support, labels).argmax(2) == answers).double().mean(1)
         )
         advance(len(some_rows))
     return 100 * torch.cat(accuracies).cpu().numpy()

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from ..heads import Head, MetaOptNetHead, ProtoNetHead, R2D2Head
+from . import timm_models
+from .data.load import LARGEST_KEPT_SIZE
 
 HEADS: dict[str, type[Head]] = {
     "metaoptnet": MetaOptNetHead,
@@ -20,32 +22,39 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 class Variant:
     """What the final stage trains."""
 
+    meaning: str = ""
     wrap: dict[str, Any] | None = field(default_factory=dict)  # None: the backbone stays plain
     from_baseline: bool = True
+    frozen: bool = False
     penalty: bool = False
     blind: bool = False  # every task gets the same embedding
     first_pass_learns: bool = True
 
 
+_MEAN = {"attention": "uniform"}
 VARIANTS = {
-    "mate": Variant(),
-    "baseline": Variant(None),  # no final stage
-    # Controls
-    "plain": Variant(None),
-    "blind": Variant(blind=True),
-    "mean": Variant({"attention": "uniform"}),
-    # The rows of the paper's table 3
-    "cat-kme": Variant({"attention": "uniform", "fusion": "concat"}, from_baseline=False),
-    "film-kme": Variant({"attention": "uniform"}, from_baseline=False),
-    "film-svm": Variant(from_baseline=False),
-    "film-svm-load": Variant(),
-    "film-svm-load-fix": Variant({"freeze_backbone": True}),
-    "film-svm-load-reg": Variant(penalty=True),
+    "mate": Variant("a baseline, then MATE"),
+    "baseline": Variant("the baseline alone, with no final stage", None),
+    "plain": Variant("control: train for as long, without MATE", None),
+    "blind": Variant("control: the same adapter, but it never sees the task", blind=True),
+    "mean": Variant("control: the support set's plain mean in place of the SVM", _MEAN),
+    "cat-kme": Variant(
+        "paper's table 3: append the plain mean to the features, from scratch",
+        _MEAN | {"fusion": "concat"},
+        from_baseline=False,
+    ),
+    "film-kme": Variant(
+        "paper's table 3: FiLM on the plain mean, from scratch", _MEAN, from_baseline=False
+    ),
+    "film-svm": Variant("paper's table 3: MATE from scratch", from_baseline=False),
+    "film-svm-load": Variant("paper's table 3: MATE from the baseline"),
+    "film-svm-load-fix": Variant("paper's table 3: the same, backbone frozen", frozen=True),
+    "film-svm-load-reg": Variant("paper's table 3: the same, with the FiLM penalty", penalty=True),
 }
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagePlan:
     name: str  # "baseline" or "final"
     steps: int
     rate: float
@@ -70,6 +79,7 @@ class Settings:
     freeze: bool = False
     init: str | None = None
     image_size: int | None = None
+    enlarge_in_batches: bool = False  # keep small images at their own size until they are drawn
     way: int = 5
     shot: int | None = None
     query: int = 6
@@ -106,33 +116,43 @@ class Settings:
             and (self.steps or self.lr)
         ):
             raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
-        if self.pretrained and not self.backbone.startswith("timm/"):
+        if self.pretrained and not self.is_timm:
             raise ValueError("--pretrained needs a timm/… backbone. For a checkpoint use --init.")
 
     def resolved(self, image_size: int) -> "Settings":
         like_miniimagenet = self.recipe == "paper" and image_size > 32
-        smoothing = 0.1 if like_miniimagenet else 0.0
+        # MetaOptNet spreads its 0.1 over the wrong classes, and torch over all of them.
+        smoothing = 0.1 * self.way / (self.way - 1) if like_miniimagenet else 0.0
         return replace(
             self,
             image_size=image_size,
+            enlarge_in_batches=image_size > LARGEST_KEPT_SIZE,
             shot=self.shot or (15 if like_miniimagenet else 5),
             label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
         )
 
     @classmethod
     def for_device(cls, device: torch.device, **options: Any) -> "Settings":
-        """With bfloat16 as the default where it is faster and accuracy is shown to hold.
-
-        A timm model that trains must stay out: on a CPU, torch 2.14 gives wrong bfloat16 gradients
-        for a convolution's weights when its input is no larger than its padding.
-        """
+        """With bfloat16 as the default where it is faster and accuracy is shown to hold."""
         settings = cls(**options)
         native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-        only_adapter = settings.pretrained and settings.freeze and not settings.baseline_steps
+        only_adapter = settings.pretrained and settings.frozen and not settings.baseline_steps
         shown = settings.backbone == "conv4" or only_adapter
         if native and shown and settings.recipe == "fast" and "precision" not in options:
             return replace(settings, precision="bfloat16")
         return settings
+
+    @property
+    def size(self) -> int:
+        return self.image_size or 32
+
+    @property
+    def is_timm(self) -> bool:
+        return self.backbone.startswith(timm_models.PREFIX)
+
+    @property
+    def frozen(self) -> bool:
+        return self.freeze or VARIANTS[self.variant].frozen
 
     @property
     def final(self) -> Variant:
@@ -141,7 +161,7 @@ class Settings:
             return replace(variant, first_pass_learns=not variant.from_baseline)
         return replace(variant, penalty=True) if self.variant in ("mate", "mean") else variant
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[StagePlan]:
         baseline, final = (_paper if self.recipe == "paper" else _fast)(self)
         steps = 0 if self.pretrained or self.init else self.steps or baseline.steps
         baseline = replace(baseline, steps=self.baseline_steps or steps)
@@ -150,15 +170,15 @@ class Settings:
         stages[-1] = replace(stages[-1], rate=self.lr or stages[-1].rate)
         return [self._shortened(stage) for stage in stages]
 
-    def _shortened(self, stage: Stage) -> Stage:
+    def _shortened(self, stage: StagePlan) -> StagePlan:
         """A short stage validates less, or validation would take most of its time."""
         validations = min(stage.validations, max(1, stage.steps // 100))
         episodes = self.val_episodes or min(stage.val_episodes, max(10, 2 * (self.steps or 10**6)))
         return replace(stage, validations=validations, val_episodes=episodes)
 
 
-def _paper(settings: Settings) -> tuple[Stage, Stage]:
-    baseline = Stage(
+def _paper(settings: Settings) -> tuple[StagePlan, StagePlan]:
+    baseline = StagePlan(
         "baseline",
         steps=30_000,
         rate=0.1,
@@ -171,14 +191,14 @@ def _paper(settings: Settings) -> tuple[Stage, Stage]:
     return baseline, replace(baseline, name="final", rate=rate)
 
 
-def _fast(settings: Settings) -> tuple[Stage, Stage]:
+def _fast(settings: Settings) -> tuple[StagePlan, StagePlan]:
     steps = 6000 if settings.backbone == "conv4" else 18_000
-    baseline = Stage("baseline", steps, rate=0.05, batch=128, whole_classes=True)
+    baseline = StagePlan("baseline", steps, rate=0.05, batch=128, whole_classes=True)
     # A trained backbone loses validation accuracy at a higher rate: Conv-4 at 1e-3, and ResNet-12
     # already at 2e-4.
     length, rate = (200, 3e-5) if settings.backbone == "resnet12" else (600, 2e-4)
-    if settings.freeze:
+    if settings.frozen:
         length, rate = 400, 2e-3
     if not settings.final.from_baseline:
         length, rate = 600 + steps // 2, 1e-3  # about as many images as both stages draw
-    return baseline, Stage("final", length, rate, settings.episodes or 4, optimizer="adamw")
+    return baseline, StagePlan("final", length, rate, settings.episodes or 4, optimizer="adamw")

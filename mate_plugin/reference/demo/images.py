@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..episodes import Batch
+from ..data import Batch
 
 CUES = ("shape", "colour", "texture")
 N_WAY, N_SHOT = 5, 5

@@ -7,6 +7,7 @@ import numpy as np
 from ..scoring import interval
 from .images import CUES, N_WAY, SIZE, CueImages
 
+TITLE = "Synthetic 5-way tasks on unseen classes. Each column is a class."
 _ZOOM, _SHOWN = 3, 3
 
 
@@ -14,7 +15,7 @@ def picture(images: CueImages, scores: dict[str, np.ndarray]) -> str:
     """One test task for each cue, above a bar for each model."""
     pixels = (255 * images.pixels(np.random.default_rng(0), np.arange(len(CUES)))).int().tolist()
     tile = SIZE * _ZOOM + 3
-    parts = [_text(20, 26, "Synthetic 5-way tasks on unseen classes. Each column is a class.")]
+    parts = [_text(20, 26, TITLE)]
     for task, cue in enumerate(CUES):
         left = 20 + task * (N_WAY * tile + 25)
         parts.append(_text(left, 54, f"{cue} decides"))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .data import DataError, Split
+from .errors import DataError
+from .load import Split
 from .preprocess import Preprocess
 
 

@@ -6,29 +6,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from .. import MATEEmbedder
-from .episodes import Batch
-from .evaluate import Model, Protocol
-from .run_folder import RunFolder
-from .scoring import features_once
+from ... import MATEEmbedder
+from ..data import Batch
+from ..scoring import features_once
+from ..training.folder import RunFolder
+from .compare import Protocol, TrainedRun
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot_run(model: Model, protocol: Protocol) -> list[Path]:
+def plot_run(model: TrainedRun, protocol: Protocol) -> list[Path]:
     source, rows = model.episodes(protocol)
-    table, places = features_once(model.learner, source, rows[:, : protocol.shot])
+    table, places = features_once(model.network, source, rows[:, : protocol.shot])
     features, labels, _, _ = Batch.of(table[places], protocol.shot)
     class_of = torch.empty(len(source.images), dtype=torch.long)
     for label, members in enumerate(rows for classes in source.sets for rows in classes):
         class_of[members] = label
     images = source.images[rows[0, : protocol.shot]].cpu().numpy()
     figures = {
-        "curves": curves(model.folder),
         "embeddings": embeddings(features, labels, class_of[rows[:, 0].cpu()], source.classes),
         "attention": attention(images, MATEEmbedder().attention(features[0], labels[0])),
     }
+    if model.folder.metrics():
+        figures["curves"] = curves(model.folder)
     paths = [model.folder.path / f"{model.stage}-{name}.png" for name in figures]
     for path, figure in zip(paths, figures.values(), strict=True):
         figure.savefig(path, dpi=110)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .learner import Learner
-from .settings import Stage
+from ..network import BackboneWithHead
+from ..settings import StagePlan
+from .precision import mixed_precision
 from .world import World
 
 Draw = Callable[[np.random.Generator, int], Sequence[Tensor]]
@@ -20,8 +21,8 @@ _WEIGHT_DECAY = 5e-4
 _PAPER_DROP = 0.06  # 0.1 to 0.006, after 20 of 30 epochs
 
 
-class Trainer:
-    """Trains `learner` on what `draw(rng, count)` gives.
+class TrainingStep:
+    """Trains `network` on what `draw(rng, count)` gives.
 
     All of a step's randomness comes from the seed and the step's number, so a resumed run needs
     no generator state, and two variants with one seed see the same episodes.
@@ -29,18 +30,18 @@ class Trainer:
 
     def __init__(
         self,
-        learner: Learner,
-        stage: Stage,
+        network: BackboneWithHead,
+        stage: StagePlan,
         draw: Draw,
         seed: int = 0,
         world: World = World(),  # noqa: B008 (immutable)
         accumulate: int = 1,
         precision: str = "float32",
     ) -> None:
-        self.learner, self.stage, self.draw, self.seed = learner, stage, draw, seed
+        self.network, self.stage, self.draw, self.seed = network, stage, draw, seed
         self.world, self.accumulate = world, accumulate
         self.dtype = getattr(torch, precision)
-        parameters = [p for p in learner.parameters() if p.requires_grad]
+        parameters = [p for p in network.parameters() if p.requires_grad]
         self.optimizer: torch.optim.Optimizer
         if stage.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(
@@ -49,11 +50,11 @@ class Trainer:
         else:
             self.optimizer = torch.optim.AdamW(parameters, stage.rate)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "float16")
-        self.model: nn.Module = learner
+        self.model: nn.Module = network
         if world.size > 1:
-            first_norms_rest = learner.variant.blind or not learner.variant.first_pass_learns
+            first_norms_rest = network.variant.blind or not network.variant.first_pass_learns
             unused = stage.whole_classes or first_norms_rest  # whole classes need no head
-            self.model = DistributedDataParallel(learner, find_unused_parameters=unused)
+            self.model = DistributedDataParallel(network, find_unused_parameters=unused)
 
     def rate(self, step: int) -> float:
         progress = step / self.stage.steps
@@ -75,14 +76,7 @@ class Trainer:
             batch = self.draw(rng, self.stage.batch // (self.world.size * self.accumulate))
             waiting = self.world.size > 1 and part + 1 < self.accumulate
             with self.model.no_sync() if waiting else nullcontext():  # type: ignore[operator]
-                mixed = self.dtype != torch.float32
-                # A weight that was cast and cached without gradients would get none later.
-                with torch.autocast(
-                    self.world.device.type,
-                    self.dtype if mixed else None,
-                    mixed,
-                    cache_enabled=False,
-                ):
+                with mixed_precision(self.world.device, self.dtype):
                     loss, accuracy = self.model(*batch)
                 self.scaler.scale(loss / self.accumulate).backward()
             totals += torch.stack([loss.detach(), 100 * accuracy])
@@ -94,12 +88,12 @@ class Trainer:
         return {
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
-            "buffers": dict(self.learner.named_buffers()),  # with DropBlock's counters
+            "buffers": dict(self.network.named_buffers()),  # with DropBlock's counters
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # only float16 has one
             self.scaler.load_state_dict(state["scaler"])
-        for name, buffer in self.learner.named_buffers():
+        for name, buffer in self.network.named_buffers():
             buffer.copy_(state["buffers"][name])

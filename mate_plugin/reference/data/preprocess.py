@@ -18,6 +18,7 @@ class Preprocess:
         mean: Of each colour, from 0 to 255.
         std: Likewise.
         padding: Of the random crop.
+        size: The side to which smaller images are enlarged, last of all.
 
     Examples:
         >>> Preprocess.for_size(32)(torch.zeros(4, 32, 32, 3, dtype=torch.uint8)).shape
@@ -27,6 +28,7 @@ class Preprocess:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     padding: int
+    size: int | None = None
 
     @classmethod
     def for_size(cls, image_size: int) -> "Preprocess":
@@ -41,8 +43,10 @@ class Preprocess:
         pixels = _jitter(_crop_and_flip(flat, self.padding).float()) if augment else flat.float()
         width = pixels.shape[2]  # whole rows at a time, which vectorises
         mean, std = _constant([self.mean * width, self.std * width], pixels)
-        pixels = ((pixels.flatten(2) - mean) / std).view(images.shape)
-        return pixels.movedim(-1, -3)
+        pixels = ((pixels.flatten(2) - mean) / std).view(flat.shape).movedim(-1, 1)
+        if self.size and self.size > width:
+            pixels = F.interpolate(pixels, self.size, mode="bicubic")
+        return pixels.unflatten(0, images.shape[:-3])
 
 
 def _constant(values: object, like: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from . import checkpoints
-from .episodes import Episodes
-from .learner import plain_learner, wrap_for_final_stage
-from .run_folder import RunFolder
-from .scoring import interval, score
-from .train import blaming, load_splits
+from ..data import DataError, Episodes, Split
+from ..data.prints import ClassPrints
+from ..network import plain_network, preprocess_for, wrap_for_final_stage
+from ..scoring import interval, score
+from ..training import checkpoints, history
+from ..training.folder import RunFolder
+from ..training.splits import blaming, load_splits
 
 _SUFFIXES = ("baseline", "final", "other-task")
 
@@ -31,7 +32,7 @@ class Protocol:
     seed: int = 0
 
 
-class Model:
+class TrainedRun:
     """The best checkpoint of `RUN`, or of `RUN:baseline`, or `RUN:other-task` as a control."""
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -49,25 +50,45 @@ class Model:
                 "validated in it. `mate-plugin train --resume` continues a run."
             )
         contents = checkpoints.load(best)
-        self.learner, self.preprocess = plain_learner(self.settings)
+        self.network = plain_network(self.settings)
         if self.stage == "final":
-            wrap_for_final_stage(self.learner, self.settings)
-        checkpoints.restore(self.learner, contents)
-        self.learner.to(device).eval()
+            wrap_for_final_stage(self.network, self.settings)
+        checkpoints.restore(self.network, contents)
+        self.network.to(device).eval()
         self.step = contents["step"]
-        planned = next(stage.steps for stage in stages if stage.name == self.stage)
-        done = max(
-            (r["step"] for r in self.folder.metrics() if r["stage"] == self.stage), default=0
-        )
-        if done < planned:
-            self.name += f" (unfinished: {done} of {planned} steps)"
+        del contents["embedding"]  # which is in the network now
+        self._checkpoint = best, contents
+        plan = next(stage for stage in stages if stage.name == self.stage)
+        done = self.folder.steps_done(plan)
+        if done is not None and done < plan.steps:
+            self.name += f" (unfinished: {done} of {plan.steps} steps)"
+        elif plan.steps and not self.step:
+            self.name += f" (the {self.stage} stage gained nothing)"
+
+    def _refuse_trained(self, splits: list[Split], protocol: Protocol) -> None:
+        path, data = self.folder.path, protocol.data or self.settings.data
+        trained = history.trained_on(*self._checkpoint, protocol.data)
+        if trained is not None:
+            who = f"{path} was trained on"
+            history.refuse_trained(ClassPrints.of(splits), trained, protocol.split, who)
+        elif {Path(one).resolve() for one in data} & {
+            Path(p).resolve() for p in self.settings.data
+        }:
+            raise DataError(
+                f"{history.UNKNOWN.format(path)} Restore the data, or copy classes that it was not "
+                "trained on into test/ in another folder, and pass that as --data."
+            )
+        else:
+            print(history.UNKNOWN.format(path), file=sys.stderr)
 
     def episodes(self, protocol: Protocol) -> tuple[Episodes, torch.Tensor]:
-        data = protocol.data or self.settings.data
-        splits = load_splits(data, protocol.split, self.settings.image_size)
+        splits = load_splits(self.settings, protocol.split, protocol.data)
+        if protocol.split != "train":
+            self._refuse_trained(splits, protocol)
+        preprocess = preprocess_for(self.settings, splits[0].images.shape[1])
         shape = (protocol.way, protocol.shot, protocol.query)
         with blaming(protocol.split, "--way, --shot and --query"):
-            source = Episodes(splits, *shape, self.preprocess, self.device)
+            source = Episodes(splits, *shape, preprocess, self.device)
         if self.other_task and len(source.classes) == protocol.way:
             raise ValueError(
                 f"The {protocol.split} split has only {protocol.way} classes, so another task "
@@ -82,7 +103,7 @@ class Model:
         with tqdm(
             desc=self.name, total=len(rows), unit="episode", disable=None, leave=False
         ) as bar:
-            accuracies = score(self.learner, source, rows, self.other_task, bar.update)
+            accuracies = score(self.network, source, rows, self.other_task, bar.update)
         key = asdict(protocol) | {"data": list(protocol.data or self.settings.data)}
         mean, half_width = interval(accuracies)
         result = {"checkpoint_step": self.step, "accuracy": mean, "interval_95": half_width}
@@ -90,12 +111,12 @@ class Model:
             self.folder.add_result(
                 {"stage": self.stage, "other_task": self.other_task, **key}, result
             )
-        except OSError as error:
+        except (OSError, ValueError, KeyError) as error:
             print(f"The result was not saved in {self.folder.path}: {error}", file=sys.stderr)
         return accuracies
 
 
-def compare(models: Sequence[Model], protocol: Protocol) -> str:
+def compare(models: Sequence[TrainedRun], protocol: Protocol) -> str:
     """A table of accuracies, and of each model's paired difference from the first."""
     if len({model.settings.data for model in models}) > 1 and not protocol.data:
         raise ValueError("The runs were trained on different data. Say which to use with --data.")
@@ -109,6 +130,8 @@ def compare(models: Sequence[Model], protocol: Protocol) -> str:
         f"{protocol.way}-way {protocol.shot}-shot, {protocol.episodes} {protocol.split} episodes, "
         "% ± 95% interval"
     )
+    if protocol.split == "train":
+        title += ". Training classes: this is not a few-shot score."
     return "\n".join([title, *paired_table([model.name for model in models], scores)])
 
 

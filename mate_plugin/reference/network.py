@@ -1,7 +1,9 @@
 """A backbone, plain or wrapped, with its head and its loss."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +11,16 @@ from torch.nn import functional as F
 
 from .. import MATEModel, Task, wrap_backbone
 from ..heads import Head
+from . import timm_models
 from .backbones import Conv4, ResNet12
-from .episodes import Batch
-from .preprocess import Preprocess
+from .data import Batch, Preprocess
+from .memory import is_out_of_memory
 from .settings import HEADS, Settings, Variant
 
 _FEATURE_LENGTH = 10.0
 
 
-class Learner(nn.Module):
+class BackboneWithHead(nn.Module):
     """The unit that is trained, parallelised and saved. Calling it gives loss and accuracy."""
 
     def __init__(
@@ -26,7 +29,7 @@ class Learner(nn.Module):
         super().__init__()
         self.net, self.head = backbone, head
         self.normalize, self.label_smoothing = normalize, label_smoothing
-        self.variant = Variant(None)
+        self.variant = Variant(wrap=None)
         self.classifier: nn.Linear | None = None
 
     def wrap(self, variant: Variant, example: Tensor, **options: Any) -> None:
@@ -39,6 +42,14 @@ class Learner(nn.Module):
         with torch.no_grad():
             features = self.net.eval()(example)
         self.classifier = nn.Linear(features.shape[1], n_classes).to(example.device)
+
+    def unadapted(self) -> Self:
+        """With an adapter that changes nothing. The paper's starts at random."""
+        if not isinstance(self.net, MATEModel):
+            return self
+        twin = copy.deepcopy(self)
+        twin.net.load_state_dict(self.net._backbone.state_dict())
+        return twin
 
     @property
     def sees_the_task(self) -> bool:
@@ -84,12 +95,12 @@ class Learner(nn.Module):
         return loss + penalty, (logits.argmax(1) == labels).float().mean()
 
     @torch.no_grad()
-    def calibrate(self, batch: Batch) -> None:
-        """Set the head's scale to the best for `batch`: a short stage has no time to learn it."""
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Set the head's scale to the best for these: a short stage has no time to learn it."""
         self.eval().head.train()
-        logits = self.episode(batch)[0].flatten(0, 1)
+        pairs = [(self.episode(batch)[0], batch.query_labels) for batch in batches]
+        logits, labels = (torch.cat(parts).flatten(0, 1) for parts in zip(*pairs, strict=True))
         factors = 2 ** torch.arange(-8, 12.1, 0.25, device=logits.device)
-        labels = batch.query_labels.flatten()
         # Smoothing keeps the best scale finite when every query is right.
         losses = [F.cross_entropy(f * logits, labels, label_smoothing=0.05) for f in factors]
         self.head.scale.mul_(factors[torch.stack(losses).argmin()])
@@ -100,38 +111,46 @@ class Learner(nn.Module):
         )
 
 
-def plain_learner(settings: Settings, download: bool = False) -> tuple[Learner, Preprocess]:
-    """A run's learner before any stage, and the preprocessing that its backbone expects."""
-    size = settings.image_size or 32
-    preprocess = Preprocess.for_size(size)
-    backbone: nn.Module
-    if settings.backbone.startswith("timm/"):
-        import timm
-
-        name = settings.backbone.removeprefix("timm/")
-        if not timm.is_model(name):
-            raise ValueError(f"timm has no model {name!r}. timm.list_models() lists them.")
-        sized = (
-            {"img_size": size} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
-        )
-        backbone = timm.create_model(name, settings.pretrained and download, num_classes=0, **sized)
-        config = timm.data.resolve_model_data_config(backbone)
-        mean, std = (tuple(255 * value for value in config[key]) for key in ("mean", "std"))
-        preprocess = replace(preprocess, mean=mean, std=std)
-    elif settings.backbone in ("conv4", "resnet12") and size >= 16:
-        backbone = Conv4() if settings.backbone == "conv4" else ResNet12(2 if size <= 32 else 5)
-    else:
-        raise ValueError(
-            "--backbone must be conv4 or resnet12, on images of 16 px or more, or timm/NAME; got "
-            f"{settings.backbone!r} at {size} px."
-        )
-    backbone.to(memory_format=torch.channels_last)
+def plain_network(settings: Settings, download: bool = False) -> BackboneWithHead:
+    """A run's network before any stage."""
+    backbone = _backbone(settings, download).to(memory_format=torch.channels_last)
     head, smoothing = HEADS[settings.head](), settings.label_smoothing or 0.0
-    return Learner(backbone, head, settings.recipe == "fast", smoothing), preprocess
+    return BackboneWithHead(backbone, head, settings.recipe == "fast", smoothing)
 
 
-def wrap_for_final_stage(learner: Learner, settings: Settings) -> None:
-    size = settings.image_size or 32
-    example = torch.zeros(2, 3, size, size, device=learner.head.scale.device)
+def _backbone(settings: Settings, download: bool) -> nn.Module:
+    name, size = settings.backbone, settings.size
+    if not settings.is_timm:
+        if name not in ("conv4", "resnet12"):
+            raise ValueError(f"--backbone must be conv4, resnet12 or timm/NAME, got {name!r}.")
+        if size < 16:
+            raise ValueError(f"{name} needs 16 px or more, not {size}. Pass a larger --image-size.")
+        return Conv4() if name == "conv4" else ResNet12(2 if size <= 32 else 5)
+    own_size = timm_models.own_size(name)
+    try:
+        backbone = timm_models.create(name, size, download)
+        with torch.no_grad():
+            backbone.eval()(torch.zeros(1, 3, size, size))
+    except (RuntimeError, AssertionError, ValueError, ArithmeticError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise ValueError(
+            f"{name} cannot take images of {size} px ({error}). Pass --image-size {own_size}."
+        ) from error
+    return backbone.train()
+
+
+def preprocess_for(settings: Settings, stored_size: int) -> Preprocess:
+    """What the run's backbone expects, from images that are kept at `stored_size`."""
+    preprocess = replace(Preprocess.for_size(stored_size), size=settings.size)
+    if settings.is_timm:
+        return timm_models.with_own_colours(settings.backbone, preprocess)
+    own = Preprocess.for_size(settings.size)
+    return replace(preprocess, mean=own.mean, std=own.std)
+
+
+def wrap_for_final_stage(network: BackboneWithHead, settings: Settings) -> None:
+    size = settings.size
+    example = torch.zeros(2, 3, size, size, device=network.head.scale.device)
     preset = "paper" if settings.recipe == "paper" else "default"
-    learner.wrap(settings.final, example, preset=preset, freeze_backbone=settings.freeze)
+    network.wrap(settings.final, example, preset=preset, freeze_backbone=settings.frozen)

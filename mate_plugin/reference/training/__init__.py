@@ -1,0 +1,1 @@
+"""Training a run: its stages, its steps and its folder."""
