@@ -99,7 +99,7 @@ def check(name):
         net = wrap_backbone(backbone, images[0], **options)
         task = net.embed_task(images, labels)
         kept = {
-            "same output": distance(net(images), expected) == 0,
+            "same output": distance(net(images, task=None), expected) == 0,
             "same conditioned output": distance(net(images, task=task), expected) < 1e-4,
             "keys kept": keys <= set(net.state_dict()),
         }

@@ -1,9 +1,8 @@
 """Add MATE, the model-aware task embedding, to a few-shot backbone."""
 
 from . import heads
-from .dual import DualBatchNorm
 from .embedding import MATEEmbedder
-from .film import FiLMInjector
+from .film import DualBatchNorm, FiLMInjector, FiLMValues
 from .model import Episode, MATEModel
 from .task import Task
 from .wrap import load_adapter, wrap_backbone
@@ -12,6 +11,7 @@ __all__ = [
     "DualBatchNorm",
     "Episode",
     "FiLMInjector",
+    "FiLMValues",
     "MATEEmbedder",
     "MATEModel",
     "Task",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import svm
-from .eager import run_eagerly, run_exactly
+from ._torch.precision import run_eagerly, run_exactly
 from .support import Classes, Labels, as_tasks, require_finite
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
@@ -71,9 +71,9 @@ class MATEEmbedder(nn.Module):
         """G, with the shape of `features`. It is non-negative and sums to d over a task."""
         return run_exactly(self._attention, features, labels)
 
-    def check(self, labels: Labels, images_shape: Sequence[int]) -> None:
-        """Refuse bad labels or too large a task before any features are computed."""
-        run_eagerly(self._classes, labels, images_shape)
+    def classes(self, labels: Labels, images_shape: Sequence[int]) -> Classes:
+        """The labels, checked, so that a bad task is refused before any features are computed."""
+        return run_eagerly(self._classes, labels, images_shape)
 
     def _classes(self, labels: Labels, images_shape: Sequence[int]) -> Classes:
         classes = Classes.of(labels, images_shape)

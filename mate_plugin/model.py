@@ -1,24 +1,29 @@
 """The wrapped model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from types import MethodType
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from . import adapter_file
-from .adapter import Adapter
-from .film.supply import Film
-from .outputs import merge_task_axis, pick_features, split_task_axis, take_rows
-from .overlay import BASE, Overlay
-from .stand_in import StandIn
-from .summary import summarize
+from ._torch.copies import CopiedTree, layer_at, with_forward
+from ._torch.overlay import Overlay, is_replica
+from ._torch.trees import tensors_in
+from .adapter import Adapter, file
+from .adapter.interface import call_method, merge_task_axis, split_task_axis, take_rows
+from .conditioned import ConditionedModel
+from .film import FiLMValues
 from .support import Labels
 from .task import Task
-from .trees import tensors_in
+
+
+class _Omitted(Enum):
+    TASK = "no task was passed"
 
 
 class Episode(NamedTuple):
@@ -65,20 +70,17 @@ class MATEModel(Overlay):
         'Sequential'
     """
 
-    _addition = "mate"
-
     def __init__(self, backbone: nn.Module, adapter: Adapter) -> None:
         super().__init__(backbone)
         self.mate = adapter
-
-    @property
-    def _backbone(self) -> nn.Module:
-        return cast(nn.Module, self._modules[BASE])
+        self.register_load_state_dict_pre_hook(_before_loading)
+        if adapter.options.freeze_backbone:
+            self.requires_grad_().train(self.training)
 
     def forward(
         self,
         *args: Any,
-        task: Task | None = None,
+        task: Task | _Omitted | None = _Omitted.TASK,
         support_images: Tensor | None = None,
         support_labels: Labels | None = None,
         support_kwargs: dict[str, Any] | None = None,
@@ -86,28 +88,28 @@ class MATEModel(Overlay):
     ) -> Any:
         """The backbone's output: as it was, conditioned on a task, or for a whole episode.
 
-        `net(images)` is the backbone as it was, and `net(images, task=task)` is pass 2.
+        `net(images, task=task)` is pass 2, and `net(images, task=None)` is the backbone as it was.
         `net(query_images, support_images=…, support_labels=…)` runs both passes and returns an
         `Episode`; use that form under DataParallel and DistributedDataParallel. Other arguments
         go to the backbone; for the support set, `support_kwargs` overrides them.
 
         Raises:
+            TypeError: No task was passed, and the adapter is trained.
             ValueError: The rows do not match the tasks.
         """
         interface = self.mate.interface
-        if task is not None and not isinstance(task, Task):
+        if not isinstance(task, Task | _Omitted | None):
             if "task" not in interface.parameters:
                 raise TypeError(f"task must come from embed_task, got {type(task).__name__}.")
-            kwargs["task"], task = task, None
-        if not args and interface.parameters and interface.parameters[0] in kwargs:
-            args = (kwargs.pop(interface.parameters[0]),)
+            kwargs["task"], task = task, _Omitted.TASK
+        args = self._images_first(args, kwargs)
         if not args or any(isinstance(value, Task) for value in args):
             raise TypeError("Pass the images first, and a task by name: net(images, task=task).")
         if support_images is None and support_labels is None:
             return self._call(interface.method, task, args, kwargs)
-        if support_images is None or support_labels is None or task is not None:
+        if support_images is None or support_labels is None or isinstance(task, Task):
             raise ValueError("An episode takes support_images and support_labels, and no task.")
-        if self.__dict__.get("_is_replica") and support_images.ndim == interface.image_dims:
+        if is_replica(self) and support_images.ndim == interface.image_dims:
             raise ValueError(
                 "DataParallel would split one task's support set between devices. Give the "
                 "images and labels a leading task axis."
@@ -123,10 +125,10 @@ class MATEModel(Overlay):
         task = self.embed_task(
             support_images, support_labels, *args[1:], chunk_size=chunk_size, **for_support[1]
         )
-        films = self._films(task, support_images.device)
-        support = self._call(interface.method, task, *for_support, films)
+        values = self.mate.values(task) if self.mate.film else None
+        support = self._call(interface.method, task, *for_support, values)
         return Episode(
-            support, self._call(interface.method, task, args, kwargs, films), task.embedding
+            support, self._call(interface.method, task, args, kwargs, values), task.embedding
         )
 
     def embed_task(
@@ -148,12 +150,11 @@ class MATEModel(Overlay):
         """
         interface = self.mate.interface
         leading = support_images.shape[: 1 + (support_images.ndim > interface.image_dims)]
-        self.mate.embedder.check(support_labels, leading)
-        self._follow_backbone()
+        classes, backbone = self.mate.embedder.classes(support_labels, leading), self._backbone()
         inputs = ((support_images, *args), kwargs)
         inputs = merge_task_axis(inputs, leading) if len(leading) == 2 else inputs
         total = leading.numel()
-        if chunk_size is not None and (chunk_size < 1 or self._backbone.training):
+        if chunk_size is not None and (chunk_size < 1 or backbone.training):
             raise ValueError(
                 "chunk_size must be positive, and needs eval mode: in training, chunks would "
                 "change BatchNorm's statistics."
@@ -162,29 +163,21 @@ class MATEModel(Overlay):
         for start in range(0, total, chunk_size or total):
             rows = slice(start, start + (chunk_size or total))
             args, kwargs = inputs if chunk_size is None else take_rows(inputs, total, rows)
-            output = call_method(interface.method, args[1:], kwargs, self._backbone, args[0])
-            chunks.append(pick_features(output, interface.select, len(args[0])))
+            chunks.append(interface.features(args[1:], kwargs, backbone, args[0]))
         features = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
-        return self._embed(features.unflatten(0, leading), support_labels)
+        return self.embed_features(features.unflatten(0, leading), classes)
 
     def embed_features(self, support_features: Tensor, support_labels: Labels) -> Task:
         """`embed_task` from unconditioned features (n, d) or (T, n, d) that you already have."""
-        self._follow_backbone()
-        return self._embed(support_features, support_labels)
-
-    def _follow_backbone(self) -> None:
-        if self.mate.film is not None:
-            self.mate.film.follow_backbone()
-
-    def _embed(self, support_features: Tensor, support_labels: Labels) -> Task:
         embedding = self.mate.embedder(support_features, support_labels)
-        batch = self.mate.checked(embedding)
-        # A host may evaluate by calling eval() on its own reference to the backbone.
-        learning = self._backbone.training or self.mate.options["freeze_backbone"]
-        learning = self.mate.training and (learning or torch.is_grad_enabled())
-        if learning and self.mate.conditioner is not None:
-            self.mate.conditioner.observe(batch)
+        self.mate.checked(embedding)
         return Task(embedding)
+
+    def select_features(
+        self, images: Tensor, *args: Any, task: Task | None, **kwargs: Any
+    ) -> Tensor:
+        """The flat features that `select=` picks, where a call returns the whole output."""
+        return self._call(None, task, (images, *args), kwargs)
 
     def conditioned(self, task: Task) -> nn.Module:
         """A module that stands in for the backbone, with `task` applied to every call.
@@ -192,10 +185,10 @@ class MATEModel(Overlay):
         Hand it to code that you cannot edit. The backbone's other methods, such as
         `forward_features`, and its parts are conditioned too. It shares this model's weights.
         """
-        return StandIn(self, task)
+        return ConditionedModel(self, task)
 
     def specialize(self, task: Task) -> nn.Module:
-        """A copy of the backbone, of its own class, with one task folded into its norms.
+        """A copy of the backbone, of its own class and in eval mode, with one task in its norms.
 
         It gives the features of `net(images, task=task)` at the backbone's cost, and needs nothing
         from this library.
@@ -205,118 +198,159 @@ class MATEModel(Overlay):
         """
         if len(task) != 1 or self.mate.film is None:
             raise ValueError('specialize takes one task, such as task[0], and fusion="film".')
-        self._follow_backbone()
-        condition = self.mate.condition(task[0].embedding, next(self.mate.parameters()).device)
-        return self.mate.film.specialize(self._backbone, condition[0])
+        return self.mate.film.specialize(self.unwrap(), self.mate.values(task))
 
     def film_penalty(self, task: Task, weight: float = 1e-6) -> Tensor:
         """The paper's FiLM regulariser over a batch of tasks, times `weight`, to add to a loss."""
-        embedding = self.mate.checked(task.embedding).detach()
-        if self.mate.film is None:
-            return embedding.new_zeros(())
-        condition = self.mate.condition(embedding, embedding.device)
-        return weight * self.mate.film.generators.penalty(condition, embedding)
+        return weight * self.mate.penalty(task)
 
     def adapter_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that wrapping added: the generators' and the second norms'."""
         return self.mate.parameters()
 
-    def save_adapter(self, path: str | PathLike[str]) -> None:
-        """Write the additions and their settings as safetensors, for `load_adapter`."""
-        self._follow_backbone()
-        adapter_file.save(Path(path), self.mate, self._backbone)
+    def reset_adapter(self) -> None:
+        """Forget what the adapter has learned, so that it changes nothing again."""
+        with torch.random.fork_rng([]):
+            self.mate.reset_parameters()
+
+    def save_adapter(self, path: str | PathLike[str], with_backbone: bool | None = None) -> None:
+        """Write the additions and their settings as safetensors, for `load_adapter`.
+
+        By default the backbone's weights go in too if they have changed since wrapping.
+        """
+        file.save(Path(path), self.mate, self.unwrap(), with_backbone)
 
     def summary(self) -> str:
         """A table of the conditioned layers, and the size of the adapter."""
-        return summarize(self.mate, self._backbone)
+        return self.mate.summary(self.unwrap())
 
     def unwrap(self) -> nn.Module:
-        """The backbone that was wrapped, trainable again if wrapping froze it."""
-        for name, parameter in self._backbone.named_parameters():
-            if name in self.mate.frozen_names:
-                parameter.requires_grad_()
-        return self._backbone
+        """The backbone that was wrapped. If it is frozen, it stays so."""
+        return self._as_base()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.mate.options["freeze_backbone"]:
-            self._backbone.eval()
+        self._backbone()
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        super().requires_grad_(requires_grad)
+        if self.mate.options.freeze_backbone:
+            self.unwrap().requires_grad_(False)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if not isinstance(value, MethodType) or not isinstance(value.__self__, nn.Module):
+            return value
+        return partial(self._save_pretrained if name == "save_pretrained" else self._method, name)
+
     def __getitem__(self, index: Any) -> Any:
-        return cast(Any, self._backbone)[index]
+        return self._as_base()[index]
 
     def __len__(self) -> int:
-        return len(cast(Any, self._backbone))
+        return len(self._as_base())
 
     def __bool__(self) -> bool:
         return True
 
-    def _films(self, task: Task, device: torch.device) -> list[Film]:
-        if self.mate.film is None:
-            return []
-        task = task.to(device)
-        return self.mate.film.generators(self.mate.condition(task.embedding, device), task.index)
+    def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Another method of the backbone. On images, it takes a task as `forward` does."""
+        if isinstance(kwargs.get("task", _Omitted.TASK), Task | None):
+            return self._call(name, kwargs.pop("task"), args, kwargs)
+        if hasattr(next(iter((*args, *kwargs.values())), None), "shape"):
+            return self._call(name, _Omitted.TASK, args, kwargs)
+        return getattr(self.unwrap(), name)(*args, **kwargs)
+
+    def _save_pretrained(self, name: str, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        self.save_adapter(Path(save_directory, file.NAME_IN_A_FOLDER), with_backbone=False)
+        return getattr(self.unwrap(), name)(save_directory, *args, **kwargs)
+
+    def _backbone(self) -> nn.Module:
+        """Ready for a call. A frozen one is in eval mode, whatever has been set on its parts."""
+        backbone = self.unwrap()
+        if self.mate.options.freeze_backbone and any(m.training for m in backbone.modules()):
+            backbone.eval()
+        return backbone
+
+    def _images_first(self, args: tuple, kwargs: dict) -> tuple:
+        names = self.mate.interface.parameters
+        return (kwargs.pop(names[0]),) if not args and names and names[0] in kwargs else args
 
     def _call(
         self,
-        method: str,
-        task: Task | None,
+        method: str | None,
+        task: Task | _Omitted | None,
         args: tuple,
         kwargs: dict,
-        films: list[Film] | None = None,
+        values: FiLMValues | None = None,
     ) -> Any:
-        interface, images, args = self.mate.interface, args[0], args[1:]
-        takes_images = isinstance(images, Tensor) and "." not in method
-        stacked = takes_images and images.ndim == interface.image_dims + 1
-        if task is not None:
+        """The one way into the backbone. With no `method`, it gives the selected features."""
+        interface, film, backbone = self.mate.interface, self.mate.film, self._backbone()
+        is_main = method in (None, interface.method)
+        args = self._images_first(args, kwargs) if is_main else args
+        images = args[0] if args else None
+        takes_images = isinstance(images, Tensor) and "." not in (method or "")
+        stacked = takes_images and args[0].ndim == interface.image_dims + 1
+        if isinstance(task, Task):
             _check_rows(task, images, stacked)
         if stacked:
-            leading = images.shape[:2]
-            images, args, kwargs = merge_task_axis((images, args, kwargs), leading)
-        call = partial(call_method, method, args, kwargs)
-        if task is None:
-            output = call(self._backbone, images)
-        elif self.mate.film is None:
-            output = self._concatenate(call(self._backbone, images), task.to(images.device), images)
+            leading = args[0].shape[:2]
+            args, kwargs = merge_task_axis((args, kwargs), leading)
+            images = args[0]
+        concatenates = film is None and is_main and isinstance(task, Task)
+
+        def run(backbone: nn.Module, images: Any) -> Any:
+            if method is None or concatenates:
+                return interface.features(args[1:], kwargs, backbone, images)
+            return call_method(method, args[1:], kwargs, backbone, *[images][: len(args)])
+
+        if task is _Omitted.TASK and self.mate.changes_the_answer():
+            output = self._without_a_task(run, images, is_main)
+        elif isinstance(task, Task) and film is not None:
+            every_layer = is_main and len(args) == 1 and not kwargs
+            values = values or self.mate.values(task)
+            output = film(backbone, images, values, run=run, every_layer=every_layer)
         else:
-            films = films or self._films(task, images.device)
-            whole = method == interface.method and not args and not kwargs
-            output = self.mate.film.run(self._backbone, images, films, call, whole)
+            output = run(backbone, images)
+        if concatenates and isinstance(task, Task):  # equation 4 of the paper
+            task = task.to(output.device)
+            embedding = self.mate.checked(task.embedding).to(output.dtype)
+            embedding = embedding if task.index is None else embedding[task.index]
+            output = torch.cat(
+                [output, embedding.repeat_interleave(len(output) // len(task), 0)], 1
+            )
         return split_task_axis(output, leading) if stacked else output
 
-    def _concatenate(self, output: Any, task: Task, images: Tensor) -> Tensor:
-        """Equation 4 of the paper."""
-        features = pick_features(output, self.mate.interface.select, len(images))
-        embedding = self.mate.checked(task.embedding).to(features.dtype)
-        embedding = embedding if task.index is None else embedding[task.index]
-        return torch.cat([features, embedding.repeat_interleave(len(images) // len(task), 0)], 1)
-
-    def _seeded_by(self, keys: list[str]) -> bool:
-        # A partial checkpoint that leaves the norms alone must not wipe a trained adapter.
-        film = self.mate.film
-        norms = (
-            tuple(f"{p}.".lstrip(".") for site in film.sites for p in site.paths) if film else ""
-        )
-        own = self._backbone.state_dict().keys()
-        return bool(({key for key in own if key.startswith(norms)} or own) & set(keys))
-
-    def _seed(self) -> None:
-        if self.mate.film is not None:
-            self.mate.film.reset()
+    def _without_a_task(self, run: Callable[..., Any], images: Any, is_main: bool) -> Any:
+        """Fine for a method that reaches no conditioned layer."""
+        if is_main:
+            _forgotten()
+        backbone, sites = self.unwrap(), self.mate.film.sites if self.mate.film else []
+        traps = {p: with_forward(layer_at(backbone, p), _forgotten) for s in sites for p in s.paths}
+        tree = CopiedTree(backbone, traps)
+        output = run(tree.root, images)
+        tree.write_back()
+        return output
 
 
-def call_method(method: str, args: tuple, kwargs: dict, backbone: nn.Module, images: Any) -> Any:
-    """`method` may be a dotted path. A `forward` is called through its module, for the hooks."""
-    target: Any = backbone
-    for name in method.split("."):
-        target = target if name == "forward" else getattr(target, name)
-    return target(images, *args, **kwargs)
+def _forgotten(*args: Any, **kwargs: Any) -> None:
+    raise TypeError(
+        "This call has no task, so it would leave out MATE, which now changes the answer. Pass "
+        "task=net.embed_task(…), or task=None for the backbone as it was. For code that you cannot "
+        "edit, hand over net.conditioned(task) or net.unwrap()."
+    )
 
 
-def _check_rows(task: Task, images: Tensor, stacked: bool) -> None:
+def _before_loading(net: MATEModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    net.mate.fill_in(state, f"{prefix}mate.")
+
+
+def _check_rows(task: Task, images: Any, stacked: bool) -> None:
     if len(task) == 1 and task.index is None:
         return
+    if not isinstance(images, Tensor):
+        raise TypeError("With several tasks, the first argument must be one tensor of images.")
     if not stacked and task.index is None:
         raise ValueError(
             f"There are {len(task)} tasks for a flat batch of {len(images)} images, and no way to "

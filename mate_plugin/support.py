@@ -1,44 +1,54 @@
 """Checking a support set, and turning its labels into class numbers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Labels = Tensor | Sequence[int] | Sequence[Sequence[int]]
-
 
 class Classes(NamedTuple):
-    """Each image's class as the rank of its label within its task, and each task's class count."""
+    """Each image's class as the rank of its label within its task, and each task's labels."""
 
     ranks: list[list[int]]
-    counts: list[int]
+    names: list[list[Any]]
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(names) for names in self.names]
 
     @classmethod
-    def of(cls, labels: Labels, images_shape: Sequence[int]) -> "Classes":
+    def of(cls, labels: "Labels", images_shape: Sequence[int]) -> "Classes":
         """`images_shape` is (n,) for one task and (T, n) for several."""
-        labels = torch.as_tensor(labels)
-        if labels.shape != tuple(images_shape):
+        if isinstance(labels, Classes):
+            return labels
+        first: Any = labels
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        is_text = isinstance(first, str) or getattr(first, "dtype", None) == np.dtype(object)
+        is_text = is_text or (isinstance(first, np.ndarray) and first.dtype.kind == "U")
+        array: Any = np.asarray(labels) if is_text else torch.as_tensor(labels)
+        if tuple(array.shape) != tuple(images_shape):
             raise ValueError(
-                f"The labels have shape {tuple(labels.shape)}, but the support set needs "
-                f"{tuple(images_shape)}: one integer for each image, not one-hot."
+                f"The labels have shape {tuple(array.shape)}, but the support set needs "
+                f"{tuple(images_shape)}: one integer or string for each image, not one-hot."
             )
-        if labels.numel() == 0:
+        if 0 in array.shape:
             raise ValueError("The support set is empty.")
-        if labels.is_floating_point() or labels.is_complex():
-            raise TypeError(f"Labels must be integers, got {labels.dtype}. Use labels.long().")
-        ranks, counts = [], []
-        for task, row in enumerate(labels.tolist() if labels.ndim == 2 else [labels.tolist()]):
+        if not is_text and (array.is_floating_point() or array.is_complex()):
+            raise TypeError(f"Labels must be integers or strings, got {array.dtype}. Use .long().")
+        ranks, names = [], []
+        for task, row in enumerate(array.tolist() if array.ndim == 2 else [array.tolist()]):
             rank_of = {label: rank for rank, label in enumerate(sorted(set(row)))}
             if len(rank_of) < 2:
                 raise ValueError(
-                    f"Task {task} has only one class (label {row[0]}). "
+                    f"Task {task} has only one class (label {row[0]!r}). "
                     "A support set needs at least two."
                 )
             ranks.append([rank_of[label] for label in row])
-            counts.append(len(rank_of))
-        return cls(ranks, counts)
+            names.append(list(rank_of))
+        return cls(ranks, names)
 
     def one_hot(self, like: Tensor) -> Tensor:
         """Y (T, m, n), with the dtype and device of `like`."""
@@ -47,8 +57,11 @@ class Classes(NamedTuple):
                 f"The tasks have different numbers of classes, {self.counts}, so their logits "
                 "cannot share a tensor. Pass them one at a time."
             )
-        ranks = torch.tensor(self.ranks, device=like.device)[:, None]
+        ranks = torch.tensor(self.ranks).to(like.device, non_blocking=True)[:, None]
         return like.new_zeros(len(ranks), self.counts[0], ranks.shape[2]).scatter_(1, ranks, 1)
+
+
+Labels = Tensor | np.ndarray | Sequence[int | str] | Sequence[Sequence[int | str]] | Classes
 
 
 def as_tasks(features: Tensor, name: str) -> Tensor:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._torch.trees import map_tensors
+from .film import FiLMValues
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,7 @@ class Task:
     Attributes:
         embedding: (d,) for one task, or (T, d).
         index: After `task[index]`, the task that each row of a batch belongs to.
+        film: FiLM values of the task's own, which are added to the generators'.
 
     Examples:
         >>> tasks = Task(torch.randn(2, 64))
@@ -27,6 +32,7 @@ class Task:
 
     embedding: Tensor
     index: Tensor | None = None
+    film: FiLMValues | None = None
 
     def __len__(self) -> int:
         if self.index is not None:
@@ -35,9 +41,8 @@ class Task:
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Task:
         """One task for an integer, several for a slice, and a task a row for a list or tensor."""
-        embedding = torch.atleast_2d(self.embedding)
         if isinstance(index, int | slice) and self.index is None:
-            return Task(embedding[index])
+            return self._picked(index)
         if not isinstance(index, int | slice):
             index = torch.as_tensor(index)
             if index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
@@ -45,20 +50,28 @@ class Task:
                     "A task's index holds one integer a row: the number of that row's task. "
                     f"Got {index.dtype} of shape {tuple(index.shape)}."
                 )
+        embedding = torch.atleast_2d(self.embedding)
         rows = (
             torch.arange(len(self), device=embedding.device) if self.index is None else self.index
         )
-        rows = rows[index]
-        return Task(embedding[rows]) if rows.ndim == 0 else Task(embedding, rows)
+        rows = rows[index.to(rows.device) if isinstance(index, Tensor) else index]
+        return self._picked(rows) if rows.ndim == 0 else Task(embedding, rows, self.film)
+
+    def _picked(self, tasks: int | slice | Tensor) -> Task:
+        embedding = torch.atleast_2d(self.embedding)[tasks]
+        rows: Any = tasks if isinstance(tasks, slice) else (tasks, None)
+        return Task(embedding, None, self.film and self.film[rows])
 
     def detach(self) -> Task:
         """The same task, cut from the graph of pass 1."""
-        return Task(self.embedding.detach(), self.index)
+        return map_tensors(Tensor.detach, self)
 
     def to(self, target: torch.device | str | torch.dtype) -> Task:
         """The same task on another device, or in another dtype."""
         embedding = self.embedding.to(target)
-        return Task(embedding, None if self.index is None else self.index.to(embedding.device))
+        index = None if self.index is None else self.index.to(embedding.device)
+        film = self.film and replace(self.film, tensor=self.film.tensor.to(target))
+        return Task(embedding, index, film)
 
 
 torch.serialization.add_safe_globals([Task])

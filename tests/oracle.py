@@ -67,16 +67,24 @@ def trained(backbone=None, dtype=torch.float64, **options):
 
 def conditioned(net, images, task):
     """Pass 2 of a wrapped `Net` for (T, rows, …) images, written out by hand."""
-    film = net.mate.film
-    films = film.generators(net.mate.condition(task.embedding, images.device))
+    duals, films = list(net.mate.film.norms.values()), net.mate.values(task).by_layer()
 
     def norm(position, x):
-        second = film.norms[film.keys[position]].second
-        second.train(net.bn.training)
+        first, own = duals[position].first, duals[position].difference
+        if first.training and not own.tracked:
+            for name in ("running_mean", "running_var", "num_batches_tracked"):
+                getattr(own, name).copy_(getattr(first, name))
+            own.tracked += 1
+        own.num_batches_tracked += first.training
+        source = own if own.tracked else first
+        weight, bias = first.weight + own.weight_offset, first.bias + own.bias_offset
+        x = nn.functional.batch_norm(
+            x, source.running_mean, source.running_var, weight, bias, first.training
+        )
         scale, shift = (
             part.repeat_interleave(images.shape[1], 0)[:, :, None, None] for part in films[position]
         )
-        return second(x) * scale + shift
+        return x * scale + shift
 
     x = norm(0, net.stem(images.flatten(0, 1))).relu()
     for position, block in enumerate(net.blocks, 1):
@@ -94,3 +102,36 @@ def reference_copy(net):
 
 def gradients(net):
     return {name: p.grad for name, p in net.named_parameters() if p.grad is not None}
+
+
+def outputs(net, tasks=slice(None)):
+    """The conditioned features of some fixed episodes."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        support, labels, query = (part[tasks] for part in episode(2, dtype=net.stem.weight.dtype))
+    return net.eval()(query, support_images=support, support_labels=labels).query
+
+
+def fit(net, call=None, steps=6, optimizer=torch.optim.Adam):
+    """A few steps on fixed episodes, in whatever mode `net` is in."""
+    torch.manual_seed(2)
+    optimizer = optimizer([p for p in net.parameters() if p.requires_grad], 0.01)
+    for _ in range(steps):
+        support, labels, query = episode(2, dtype=net.stem.weight.dtype)
+        optimizer.zero_grad()
+        if call:
+            features = call(net, support, labels, query)
+        else:
+            features = net(query, support_images=support, support_labels=labels).query
+        (features - 1).square().mean().backward()
+        optimizer.step()
+    return net
+
+
+def clone(module):
+    """As MAML libraries make for each task: new parameters in the graph, and shared buffers."""
+    twin = object.__new__(type(module))
+    twin.__dict__ = vars(module) | {"_buffers": dict(module._buffers)}
+    twin._parameters = {k: v if v is None else v.clone() for k, v in module._parameters.items()}
+    twin._modules = {name: clone(child) for name, child in module._modules.items()}
+    return twin

@@ -3,7 +3,8 @@ import torch
 from oracle import episode, trained
 from torch.nn.functional import cosine_similarity, normalize
 
-from mate_plugin.conditioner import Conditioner
+from mate_plugin.adapter import conditioner as conditioning
+from mate_plugin.presets import PRESETS
 
 
 def tasks(count, contrast):
@@ -13,10 +14,15 @@ def tasks(count, contrast):
     return embeddings
 
 
+def observe(c, embeddings):
+    c.last.fill_(0)
+    conditioning.observe(embeddings, torch.ones(()), c.mean, c.projection, c.count, c.last)
+
+
 def fitted(embeddings, batch):
-    conditioner = Conditioner(embeddings.shape[1], paper=False)
+    conditioner = conditioning.Conditioner(embeddings.shape[1], PRESETS["default"])
     for some in embeddings.split(batch):
-        conditioner.observe(some)
+        observe(conditioner, some)
     return conditioner
 
 
@@ -43,7 +49,7 @@ def test_a_component_keeps_its_sign():
     conditioner, probe = fitted(tasks(200, 4), 4), tasks(20, 4)
     signs = conditioner(probe)[:, 0].sign()
     for some in tasks(200, 4).split(1):
-        conditioner.observe(some)
+        observe(conditioner, some)
         assert torch.equal(conditioner(probe)[:, 0].sign(), signs)
 
 
@@ -52,7 +58,7 @@ def test_it_recovers_from_a_long_run_of_equal_tasks(value):
     conditioner = fitted(torch.full((500, 200), value), 1)
     assert conditioner(torch.full((1, 200), value)).abs().max() < 1e-4
     for some in tasks(6000, 4).split(4):
-        conditioner.observe(some)
+        observe(conditioner, some)
     assert normalize(conditioner.projection)[0, 0].abs() > 0.95
 
 

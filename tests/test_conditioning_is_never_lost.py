@@ -83,10 +83,10 @@ def test_two_threads_inside_the_backbone_at_once():
 
 def test_an_exception_leaves_nothing_behind():
     net, (support, labels, query) = trained().eval(), episode(1)
-    before, task = net(query), net.embed_task(support, labels)
+    before, task = net(query, task=None), net.embed_task(support, labels)
     with net.blocks[1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         net(query, task=task)
-    assert torch.equal(net(query), before)
+    assert torch.equal(net(query, task=None), before)
     assert_close(net(query, task=task), conditioned(net, query, task))
 
 
@@ -150,7 +150,8 @@ def test_an_average_of_the_weights():
 def test_sync_batch_norm_conversion():
     net, (support, labels, query) = trained(), episode(2)
     oracle, net = reference_copy(net), nn.SyncBatchNorm.convert_sync_batchnorm(net)
-    assert sum(isinstance(m, nn.SyncBatchNorm) for m in net.modules()) == 6
+    assert sum(isinstance(m, nn.SyncBatchNorm) for m in net.modules()) == 3
+    assert all(type(dual.second) is nn.SyncBatchNorm for dual in net.mate.film.norms.values())
     assert net.state_dict().keys() == oracle.state_dict().keys()
     found = net(query, task=net.embed_task(support, labels))
     assert_close(found, conditioned(oracle, query, oracle.embed_task(support, labels)))

@@ -138,8 +138,8 @@ def test_non_finite_features_are_named(embedder, bad):
     ("shape", "labels", "message"),
     [
         ((4, 5), [3, 3, 3, 3], r"only one class \(label 3\)"),
-        ((4, 5), [0, 1, 0], "one integer for each image"),
-        ((2, 4, 5), [0, 1, 0, 1], "one integer for each image"),
+        ((4, 5), [0, 1, 0], "one integer or string for each image"),
+        ((2, 4, 5), [0, 1, 0, 1], "one integer or string for each image"),
         ((4, 5), [0.0, 1.0, 0.0, 1.0], "must be integers"),
         ((2, 4, 5, 5), [[0, 1, 0, 1]] * 2, "Flatten"),
         ((0, 5), [], "empty"),

@@ -104,7 +104,7 @@ def test_film_is_a_scale_and_shift_for_each_task_and_channel(kind, tasks, rows, 
     for parameter in net.mate.film.generators.parameters():
         parameter.data.normal_(std=0.1)
     task = Task(torch.randn(tasks, 64).double())
-    ((scale, shift),) = net.mate.film.generators(net.mate.condition(task.embedding, "cpu"))
+    ((scale, shift),) = net.mate.values(task).by_layer()
     plain = copy.deepcopy(backbone)
     plain.norm.act = nn.Identity()
     expected = plain(images.flatten(0, 1)).unflatten(0, (tasks, rows)) * scale[:, None, :, None]
@@ -114,7 +114,7 @@ def test_film_is_a_scale_and_shift_for_each_task_and_channel(kind, tasks, rows, 
     assert_close(found, expected)
     generators = list(net.mate.film.generators.parameters())
     assert_close(*(torch.autograd.grad(y.sin().sum(), generators) for y in (found, expected)))
-    assert_close(net.specialize(task[0])(images[0]), net(images[0], task=task[0]))
+    assert_close(net.specialize(task[0])(images[0]), net.eval()(images[0], task=task[0]))
 
 
 def test_names_and_calls_that_are_not_one_to_one():
@@ -136,7 +136,7 @@ def test_names_and_calls_that_are_not_one_to_one():
     plain = net.specialize(task[1])
     assert plain.alias is plain.twice
     assert_close(net(images, task=task)[1], plain(images[1]))
-    assert not torch.allclose(net.train()(images, task=task), net(images))
+    assert not torch.allclose(net.train()(images, task=task), net(images, task=None))
 
 
 def test_rows_in_an_order_that_cannot_be_followed_take_one_task_at_a_time():
@@ -149,7 +149,7 @@ def test_rows_in_an_order_that_cannot_be_followed_take_one_task_at_a_time():
     task = net.embed_task(images, [[0, 1, 1]] * 2)
     with pytest.raises(ValueError, match=r"'norm'.*one task at a time"):
         net(images, task=task)
-    assert_close(net(images[0], task=task[0]), net.specialize(task[0])(images[0]))
+    assert_close(net.eval()(images[0], task=task[0]), net.specialize(task[0])(images[0]))
 
 
 def test_a_norm_that_cannot_absorb_film_says_so():
@@ -181,11 +181,15 @@ def test_a_specialized_model_exports_and_needs_no_library(tmp_path):
     net, (support, labels, query) = trained(backbone, torch.float32), episode(dtype=torch.float32)
     net(query, support_images=support, support_labels=labels)
     task = net.eval().embed_task(support, labels)
-    before, plain, expected = net(query), net.specialize(task), net(query, task=task).detach()
+    before, plain, expected = (
+        net(query, task=None),
+        net.specialize(task),
+        net(query, task=task).detach(),
+    )
     assert (
         type(plain) is nn.Sequential and plain.state_dict().keys() == backbone.state_dict().keys()
     )
-    assert torch.equal(net(query), before) and not torch.allclose(before, expected)
+    assert torch.equal(net(query, task=None), before) and not torch.allclose(before, expected)
     assert_close(torch.export.export(plain, (query,)).module()(query), expected)
     assert_close(
         torch.export.export(net, (query,), {"task": task.detach()}).module()(query, task=task),

@@ -1,14 +1,16 @@
 """Format 1, spelt out by its keys. If these tests fail, stored files need a migration."""
 
 import json
+from pathlib import Path
 
 import safetensors.torch
 import torch
+from stored_models import CASES, backbone_for
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from mate_plugin import Task, load_adapter
+from mate_plugin import DualBatchNorm, Task, load_adapter, wrap_backbone
 from mate_plugin.reference import Conv4
 from mate_plugin.reference.evaluation.compare import TrainedRun
 
@@ -80,5 +82,51 @@ def test_a_run_opens_whole(tmp_path):
 
     model = TrainedRun(str(tmp_path), torch.device("cpu"))
     assert "unfinished" not in model.name
-    assert_close(model.network.net.state_dict(), embedding, rtol=0, atol=0)
+    found = model.network.net.state_dict()
+    for key, dual in model.network.net.mate.film.norms.items():
+        prefix = f"mate.film.norms.{key}.second."
+        found |= {prefix + name: getattr(dual.second, name) for name in dual.first.state_dict()}
+    assert_close({key: found[key] for key in embedding}, embedding)
     assert_close(model.network.head.state_dict(), head, rtol=0, atol=0)
+
+
+WRITER = """
+import sys, torch
+sys.path.append(sys.argv[2])
+from stored_models import CASES, backbone_for
+from mate_plugin import DualBatchNorm, wrap_backbone
+
+for name, options in CASES.items():
+    net = wrap_backbone(backbone_for(), torch.randn(2, 3, 8, 8), **options).train()
+    optimizer = torch.optim.Adam(net.parameters(), 0.02)
+    for _ in range(4):
+        x, labels = torch.randn(2, 4, 3, 8, 8), [[0, 0, 1, 1]] * 2
+        optimizer.zero_grad()
+        (net(x, support_images=x, support_labels=labels).query - 1).square().mean().backward()
+        optimizer.step()
+    task = net.eval().embed_task(x, labels).detach()
+    net.save_adapter(f"{sys.argv[1]}/{name}.safetensors")
+    stored = net.state_dict(), net.unwrap().state_dict(), x, task[[1, 0]], net(x, task=task[[1, 0]])
+    torch.save(stored, f"{sys.argv[1]}/{name}.pt")
+dual = DualBatchNorm(torch.nn.BatchNorm1d(3))
+dual(x[0, 0, 0, :, :3], conditioned=True)
+dual.second.weight.data += 1
+x = torch.randn(4, 3)
+torch.save((dual.state_dict(), x, dual.eval()(x, conditioned=True)), f"{sys.argv[1]}/dual.pt")
+"""
+
+
+def test_files_that_format_1_wrote_give_the_same_outputs(format_1, tmp_path):
+    format_1("-c", WRITER, tmp_path, Path(__file__).parent)
+    for name, options in CASES.items():
+        wrapped, plain, x, task, expected = torch.load(tmp_path / f"{name}.pt")
+        (backbone := backbone_for()).load_state_dict(plain)
+        net = load_adapter(backbone, x[0], tmp_path / f"{name}.safetensors")
+        assert_close(net(x, task=task), expected)
+        assert_close(net.embed_task(x, [[0, 0, 1, 1]] * 2).embedding, task.embedding)
+        net = wrap_backbone(backbone_for(), x[0], **options | {"select": None})
+        net.load_state_dict(wrapped)
+        assert_close(net(x, task=task), expected)
+    state, x, expected = torch.load(tmp_path / "dual.pt")
+    (dual := DualBatchNorm(nn.BatchNorm1d(3)).eval()).load_state_dict(state)
+    assert_close(dual(x, conditioned=True), expected)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -69,3 +70,15 @@ def test_bad_input_is_named(head):
         head(query[:, :7], support, LABELS)
     with pytest.raises(ValueError, match="different numbers of classes"):
         head(query.expand(2, 3, 8), support.expand(2, 6, 8), torch.stack([LABELS, LABELS % 2]))
+
+
+@every_head
+def test_a_fitted_head_is_the_call_and_exports(head):
+    query, support = torch.randn(2, 3, 8), torch.randn(2, 6, 8)
+    names = ["dog", "ant", "dog", "cat", "dog", "cat"]
+    expected = head(query, support, torch.stack([LABELS, LABELS]))
+    assert_close(head.fit(support, [names, names])(query), expected)
+    with torch.no_grad():
+        fitted = head.fit(support[0], np.array(names))
+    assert fitted.classes == ["ant", "cat", "dog"]
+    assert_close(torch.export.export(fitted, (query[0],)).module()(query[0]), expected[0])

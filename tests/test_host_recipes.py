@@ -16,7 +16,7 @@ def test_easyfsl_classifies_with_conditioned_features(method):
     labels = torch.arange(3).repeat(2)
     classifier, task = method(net).eval(), net.embed_task(support, labels)
     scores = []
-    for backbone in (net.conditioned(task), net.specialize(task), net):
+    for backbone in (net.conditioned(task), net.specialize(task), net.unwrap()):
         classifier.backbone = backbone
         classifier.process_support_set(support, labels)
         scores.append(torch.cat([classifier(image[None]) for image in query]))

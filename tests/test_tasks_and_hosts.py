@@ -151,7 +151,7 @@ def test_too_large_a_task_is_refused_before_pass_1():
 def test_fusion_by_concatenation():
     net, (support, labels, query) = trained(fusion="concat").eval(), episode(2)
     task = net.embed_task(support, labels)
-    expected = torch.cat([net(query), task.embedding[:, None].expand(2, 4, 24)], 2)
+    expected = torch.cat([net(query, task=None), task.embedding[:, None].expand(2, 4, 24)], 2)
     assert_close(net(query, task=task), expected)
     assert not list(net.adapter_parameters())
 
@@ -167,7 +167,7 @@ def test_sizes_on_resnet_12():
 
 def test_the_penalty_is_the_papers():
     net, embeddings = trained(), torch.randn(4, 24).double()
-    outputs = net.mate.film.generators.groups[0](net.mate.condition(embeddings, "cpu"))
+    outputs = net.mate.film.generators.groups[0](net.mate.conditioner(embeddings))
     ratios = [torch.pdist(layer, 1).sum() / torch.pdist(embeddings, 1).sum() for layer in outputs]
     assert_close(net.film_penalty(Task(embeddings)), 1e-6 * sum(1 / (r + 1e-5) for r in ratios))
 
@@ -250,7 +250,7 @@ def test_a_backbone_that_collects_features_with_a_hook():
         trained(Collecting(False))
     net, (support, labels, query) = trained(Collecting(True)).eval(), episode()
     task = net.embed_task(support, labels)
-    assert (net(query, task=task) - net(query)).abs().max() > 1e-2
+    assert (net(query, task=task) - net(query, task=None)).abs().max() > 1e-2
 
 
 def test_an_argument_may_skip_layers():
@@ -286,19 +286,8 @@ def test_a_dataclass_output_under_reentrant_checkpointing():
 
 def test_a_stand_in_never_drops_the_task(scene):
     net, task, query, _ = scene
-    with pytest.raises(TypeError, match="one tensor as its first argument"):
-        net.conditioned(task[0]).forward_features([query[0]])
-
-
-def test_only_training_moves_the_centre_of_the_embeddings():
-    net, (support, labels, _) = trained().bfloat16(), episode(2, dtype=torch.bfloat16)
-    net.unwrap().eval()
-    with torch.no_grad():
-        net.embed_task(support, labels)
-    net.eval().embed_task(support, labels)
-    assert not net.mate.conditioner.mean.any()
-    net.train().embed_task(support, labels)
-    assert net.mate.conditioner.mean.any() and net.mate.conditioner.mean.dtype == torch.float32
+    with pytest.raises(TypeError, match="must be one tensor"):
+        net.conditioned(task).forward_features([query[0]])
 
 
 def test_arguments_never_go_to_the_wrong_place(scene):

@@ -70,7 +70,9 @@ def test_only_the_paper_recipe_trains_through_pass_1(data, tmp_path, recipe):
         torch.load(folder.checkpoint(s, "best"))["embedding"] for s in ("baseline", "final")
     )
     assert not torch.equal(before["0.0.weight"], after["0.0.weight"])
-    assert torch.equal(before["0.1.weight"], after["0.1.weight"]) == (recipe == "fast")
+    # The paper's second norms are fresh, so the first learn through pass 1 or not at all.
+    assert not torch.equal(before["0.1.weight"], after["0.1.weight"])
+    assert Settings(recipe=recipe).final.first_pass_learns == (recipe == "paper")
 
 
 def test_compare_pairs_the_same_episodes(run, capsys):

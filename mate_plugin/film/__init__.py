@@ -1,5 +1,7 @@
-"""FiLM after the norm layers of a backbone that stays unmodified."""
+"""FiLM and the dual norm, on a backbone that stays unmodified."""
 
+from .dual import DualBatchNorm
 from .injector import FiLMInjector
+from .values import FiLMValues
 
-__all__ = ["FiLMInjector"]
+__all__ = ["DualBatchNorm", "FiLMInjector", "FiLMValues"]

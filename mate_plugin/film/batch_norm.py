@@ -8,16 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 
-def is_plain_batch_norm(norm: nn.Module) -> bool:
-    plain = type(norm).forward is _BatchNorm.forward
-    return plain and "forward" not in norm.__dict__ and not norm._forward_pre_hooks
-
-
-def task_batch_norm(norm: Any, x: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
-    """`norm(x)`, with rows t of (T, C) `weights` and `biases` for the t-th chunk of `x`."""
+def task_batch_norm(norm: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`norm(x)`, with rows t of the (T, C) `weight` and `bias` for the t-th chunk of `x`."""
     mean, variance = norm.running_mean, norm.running_var
     from_batch = norm.training or mean is None
     if from_batch:
@@ -29,8 +23,8 @@ def task_batch_norm(norm: Any, x: Tensor, weights: Tensor, biases: Tensor) -> Te
         else:
             mean = variance = None
         mean, variance = torch.batch_norm_update_stats(x.detach(), mean, variance, momentum)
-    statistics = (part.to(weights.dtype, copy=not from_batch) for part in (mean, variance))
-    return _TaskBatchNorm.apply(x, weights, biases, *statistics, norm.eps, from_batch)
+    statistics = (part.to(weight.dtype, copy=not from_batch) for part in (mean, variance))
+    return _TaskBatchNorm.apply(x, weight, bias, *statistics, norm.eps, from_batch)
 
 
 class _TaskBatchNorm(torch.autograd.Function):
@@ -73,7 +67,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     else:
         for_x = torch.empty_like(x)
     for part, result, gain in zip(gradient.chunk(tasks), for_x.chunk(tasks), gains, strict=True):
-        gain = gain.to(x.dtype).view(per_channel)
+        gain = gain.to(x.dtype).view(per_channel)  # rounded no more than the gradient itself
         result.addcmul_(part, gain) if ctx.from_batch else torch.mul(part, gain, out=result)
     return for_x, for_weights, for_biases
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from .._torch.copies import BatchOrInstanceNorm, copy_of
 from .site import Site
-from .view import shallow_copy
+from .values import LayerValues
 
-_CHANNELS_FIRST = (_NormBase, nn.GroupNorm)  # _NormBase: BatchNorm and InstanceNorm
+_CHANNELS_FIRST = (BatchOrInstanceNorm, nn.GroupNorm)
 _CHANNELS_LAST = (nn.LayerNorm, nn.RMSNorm)
 
 
@@ -24,6 +24,31 @@ def looks_like_norm(module: nn.Module) -> bool:
     return isinstance(weight, Tensor) and weight.ndim > 0 and weight.numel() == max(weight.shape)
 
 
+def is_from_a_library(norm: nn.Module) -> bool:
+    """Whether its `forward` is one that always reads its own `weight` and `bias`."""
+    library = type(norm).forward.__module__.partition(".")[0]
+    return library in ("torch", "torchvision", "timm", "transformers") and "forward" not in vars(
+        norm
+    )
+
+
+def run_in_turn(
+    site: Site, film: LayerValues, images: int, norm: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The norm, then FiLM. timm fuses norm, drop and activation: FiLM goes before the drop."""
+    if hasattr(norm, "act") and isinstance(drop := getattr(norm, "drop", None), nn.Module):
+        norm = copy_of(norm, drop=lambda x: drop(film.apply(x, site, images)))
+        return norm.forward(*args, **kwargs)
+    return film.apply(norm.forward(*args, **kwargs), site, images)
+
+
+def folded_copies(site: Site, film: LayerValues, norm: nn.Module) -> list[nn.Module]:
+    """For each task, a copy of `norm` that applies FiLM itself."""
+    folded = film.fold(norm, site)
+    each = zip(*(tensor.unbind() for tensor in folded.values()), strict=True)
+    return [copy_of(norm, **dict(zip(folded, tensors, strict=True))) for tensors in each]
+
+
 def describe(paths: tuple[str, ...], norm: Any, args: tuple, kwargs: dict) -> Site | None:
     """Find the channel axis by trial: the one on which FiLM equals a change of weight and bias.
 
@@ -32,7 +57,7 @@ def describe(paths: tuple[str, ...], norm: Any, args: tuple, kwargs: dict) -> Si
     """
     x = args[0]
     channels, usual_axis = _channels(norm)
-    usual = Site(paths, channels, usual_axis)
+    usual = Site(paths, type(norm), channels, usual_axis)
     if type(norm).__module__.startswith("torch.nn.modules.") and "forward" not in vars(norm):
         return replace(usual, has_shift=hasattr(norm, "bias"))
     axes = dict.fromkeys((usual_axis, 1, -1, *range(x.ndim)))
@@ -56,17 +81,16 @@ def _channels(norm: Any) -> tuple[int, int]:
 
 
 def _folds(site: Site, norm: nn.Module, args: tuple, kwargs: dict) -> bool:
-    norm = shallow_copy(norm)
-    norm.__dict__.update(_forward_hooks={}, _forward_pre_hooks={})
     # Random values, since a backbone's own may be zeros on which anything agrees.
     x = torch.randn_like(args[0])
     weight = getattr(norm, "weight", None)
     if weight is not None:
-        norm.__dict__["weight"] = torch.rand_like(weight) + 0.5
-    scale, shift = torch.rand(2, site.channels, dtype=x.dtype, device=x.device) + 0.5
+        norm = copy_of(norm, weight=torch.rand_like(weight) + 0.5)
+    like = x if weight is None else weight
+    film = LayerValues(*torch.rand(2, 1, site.channels, dtype=like.dtype, device=x.device) + 0.5)
     with suppress(RuntimeError, TypeError, AttributeError, IndexError):  # a wrong guess can crash
-        folded = site.run_folded(norm, scale, shift, x.clone(), *args[1:], **kwargs)
-        in_turn = site.run_in_turn(norm, scale[None], shift[None], 1, x, *args[1:], **kwargs)
+        folded = folded_copies(site, film, norm)[0].forward(x.clone(), *args[1:], **kwargs)
+        in_turn = run_in_turn(site, film, 1, norm, x, *args[1:], **kwargs)
         tolerance = max(1e-4, 8 * torch.finfo(x.dtype).eps)
         return torch.allclose(folded, in_turn, rtol=tolerance, atol=tolerance)
     return False

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
-from .supply import Film
+from ..presets import Preset
+from .values import FiLMValues
 
-_HIDDEN_DIM = 16
 _SLOPE = 0.1
 _LEAST_SPREAD = 1e-2
 
@@ -14,25 +14,27 @@ _LEAST_SPREAD = 1e-2
 class Generators(nn.Module):
     """A two-layer MLP for each norm. None is shared, but those of equal width run as a batch."""
 
-    def __init__(self, condition_dim: int, channels: list[int], paper: bool) -> None:
+    def __init__(self, inputs: int, layers: tuple[tuple[str, int], ...], preset: Preset) -> None:
         super().__init__()
+        self.layers, channels = layers, [width for _, width in layers]
         widths = list(dict.fromkeys(channels))
-        self.groups = nn.ModuleList(
-            _Group(channels.count(c), condition_dim, 2 * c if paper else _HIDDEN_DIM, c, paper)
-            for c in widths
-        )
+        self.groups = nn.ModuleList(_Group(channels.count(c), inputs, c, preset) for c in widths)
         self.places = [(widths.index(c), channels[:i].count(c)) for i, c in enumerate(channels)]
-        if not paper:
-            self.reset_to_identity()
+        self.reset(preset.starts_as_identity)
 
-    def forward(self, condition: Tensor, index: Tensor | None = None) -> list[Film]:
-        """Each layer's scale 1 + a and shift b, (T, C) for a (T, k) condition, or one an index."""
-        films = []
-        for group in self.groups:
-            output = group(condition) if index is None else group(condition)[:, index]
-            a, b = output.chunk(2, dim=2)
-            films.append(list(zip((1 + a.clamp(-1, 1)).unbind(), b.unbind(), strict=True)))
-        return [films[group][member] for group, member in self.places]
+    @property
+    def anchor(self) -> Tensor:
+        """One parameter, which stands for the device, dtype and `requires_grad` of all."""
+        return self.groups[0].output_bias  # type: ignore[return-value]
+
+    def forward(self, condition: Tensor) -> FiLMValues:
+        """For a (T, k) condition."""
+        outputs = [group(condition).unflatten(2, (2, -1)).unbind() for group in self.groups]
+        a, b = torch.cat([outputs[group][member] for group, member in self.places], 2).unbind(1)
+        return FiLMValues(torch.stack([a.clamp(-1, 1), b], 1), self.layers)
+
+    def identity(self) -> FiLMValues:
+        return FiLMValues(self.anchor.new_zeros(1, 2, sum(c for _, c in self.layers)), self.layers)
 
     def penalty(self, condition: Tensor, embedding: Tensor) -> Tensor:
         """Mode seeking (Mao et al., CVPR 2019): the sum over layers of 1 / (r + 1e-5).
@@ -51,37 +53,39 @@ class Generators(nn.Module):
         return total
 
     @torch.no_grad()
-    def reset_to_identity(self) -> None:
-        for parameter in self._last_layers():
+    def reset(self, to_identity: bool) -> None:
+        with torch.random.fork_rng([]):
+            for group in self.groups:
+                group.draw()  # type: ignore[operator]
+        for parameter in self.last_layers() if to_identity else ():
             parameter.zero_()
 
-    def is_identity(self) -> bool:
-        return not any(parameter.any() for parameter in self._last_layers())
-
-    def _last_layers(self) -> list[nn.Parameter]:
-        return [parameter for name, parameter in self.named_parameters() if "output" in name]
+    def last_layers(self) -> list[Tensor]:
+        return [getattr(g, name) for g in self.groups for name in ("output_weight", "output_bias")]
 
 
 class _Group(nn.Module):
-    def __init__(self, layers: int, inputs: int, hidden: int, channels: int, paper: bool) -> None:
+    def __init__(self, layers: int, inputs: int, channels: int, preset: Preset) -> None:
         super().__init__()
-        self.paper = paper
-        # The paper's are those of nn.Linear. Ours expect an input of about unit length.
-        self.hidden_weight = _uniform(inputs**-0.5 if paper else 1.0, layers, inputs, hidden)
-        self.hidden_bias = _uniform(inputs**-0.5, layers, 1, hidden)
-        self.output_weight = _uniform(hidden**-0.5, layers, hidden, 2 * channels)
-        self.output_bias = _uniform(hidden**-0.5, layers, 1, 2 * channels)
+        self.preset, hidden = preset, preset.hidden_width or 2 * channels
+        self.hidden_weight = nn.Parameter(torch.empty(layers, inputs, hidden))
+        self.hidden_bias = nn.Parameter(torch.empty(layers, 1, hidden))
+        self.output_weight = nn.Parameter(torch.empty(layers, hidden, 2 * channels))
+        self.output_bias = nn.Parameter(torch.empty(layers, 1, 2 * channels))
+
+    def draw(self) -> None:
+        """As nn.Linear does, except where the input is of about unit length."""
+        inputs, hidden = (size**-0.5 for size in self.hidden_weight.shape[1:])
+        bounds = (1.0 if self.preset.components else inputs, inputs, hidden, hidden)
+        for parameter, bound in zip(self.parameters(), bounds, strict=True):
+            parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound))
 
     def forward(self, condition: Tensor) -> Tensor:
         condition = condition.to(self.hidden_weight).expand(len(self.hidden_weight), -1, -1)
         with torch.autocast(condition.device.type, enabled=False):
             hidden = leaky_relu(self.hidden_bias.baddbmm(condition, self.hidden_weight), _SLOPE)
             output = self.output_bias.baddbmm(hidden, self.output_weight)
-        return leaky_relu(output, _SLOPE) if self.paper else output
-
-
-def _uniform(bound: float, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+        return leaky_relu(output, self.preset.output_slope)
 
 
 def _pairwise_l1(vectors: Tensor) -> Tensor:

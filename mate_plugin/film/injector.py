@@ -1,42 +1,34 @@
-"""FiLM (Perez et al., AAAI 2018) after the norm layers of any backbone."""
+"""FiLM after the norm layers of any backbone."""
 
 import copy
 import re
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType
-from typing import Any, Literal, cast, get_args
+from operator import attrgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..dual import HOOKS, DualBatchNorm
-from ..eager import run_eagerly
-from ..trees import tensors_in
+from .._torch.autograd import is_functional
+from .._torch.checkpointing import InputNeedsGradient, Relay, checkpoint_in_eval_mode
+from .._torch.copies import BatchNorm, CopiedTree, layer_at, with_forward
+from .._torch.precision import FullPrecision, at_least_float32
+from ..presets import PresetName, preset_called
+from .checks import refuse_unsupported, require_identity, require_norm, require_reached
+from .dual import DualBatchNorm
 from .generators import Generators
-from .layer import ConditionedNorm
-from .probe import Run, find_sites, leaving_no_trace
-from .selection import Patterns, refuse_unsupported, select
+from .layer import can_absorb_film, norm_then_film
+from .probe import Patterns, Run, find_sites, select
 from .site import Site
-from .specialize import copy_with, folded_norm
-from .supply import Film, InputNeedsGradient, Supply
-from .view import View, layer_at
-
-Preset = Literal["default", "paper"]
+from .values import FiLMValues, LayerValues
 
 
-_NOT_THE_SAME = (
-    "With identity FiLM the backbone does not compute what it did. A conditioned call runs on "
-    "copies of the modules above the norms, so they miss what a hook or a closure assigns to the "
-    "originals. Store such values in a dict or a list, or return them."
-)
+def _call(backbone: nn.Module, images: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return backbone(images, *args, **kwargs)
 
 
-def call_forward(backbone: nn.Module, images: Tensor) -> Any:
-    return backbone(images)
-
-
-class FiLMInjector(nn.Module):
+class FiLMInjector(FullPrecision):
     """Condition a backbone on any vector: x·(1 + a) + b after each norm, with a in [−1, 1].
 
     The injector owns the generators of a and b, and never changes the backbone, which you pass to
@@ -74,183 +66,148 @@ class FiLMInjector(nn.Module):
         include: Patterns = None,
         exclude: Patterns = None,
         dual_norms: bool = False,
-        preset: Preset = "default",
-        run: Run = call_forward,
+        preset: PresetName = "default",
+        run: Run = _call,
     ) -> None:
         super().__init__()
-        if preset not in get_args(Preset):
-            raise ValueError(f"preset must be one of {get_args(Preset)}, got {preset!r}.")
+        self.preset, self.condition_dim = preset_called(preset), condition_dim
         refuse_unsupported(backbone)
         self.sites = select(backbone, find_sites(backbone, example_images, run), include, exclude)
-        self.condition_dim, self.paper = condition_dim, preset == "paper"
         # Keys name the layer, in capitals: some hosts cut "module" or "encoder" out of them.
         self.keys = [
             f"{i}_{re.sub(r'[^A-Z0-9]', '_', s.path.upper())}" for i, s in enumerate(self.sites)
         ]
-        with torch.random.fork_rng([]):
-            channels = [site.channels for site in self.sites]
-            self.generators = Generators(condition_dim, channels, self.paper)
-        like = floating_like(backbone, example_images)
-        self.generators.to(like).train(backbone.training)
+        layers = tuple((site.path, site.channels) for site in self.sites)
+        self.generators = Generators(condition_dim, layers, self.preset)
+        tensors = (*backbone.parameters(), *backbone.buffers(), example_images, torch.zeros(()))
+        like = next(tensor for tensor in tensors if tensor.is_floating_point())
+        self.generators.to(like.device, at_least_float32(like.dtype))
         self.norms = nn.ModuleDict()
-        self.training = self.norms.training = backbone.training
+        identity = self.generators.identity()
+        require_identity(backbone, example_images, run, partial(self, condition=identity, run=run))
         for key, site in zip(self.keys, self.sites, strict=True):
-            if dual_norms and isinstance(layer_at(backbone, site.path), _BatchNorm):
-                self.norms[key] = DualBatchNorm.beside(backbone, site.path)
-        self._check_identity(backbone, example_images[[0, -1]], like, run)
-        # What the second norms were copied as, for as long as they are untrained.
-        self._untrained: list[Tensor] | None = None if self.paper else self._second_state()
-        for dual in self._duals() if self.paper else ():
-            cast(_BatchNorm, dual.second).reset_parameters()
+            if dual_norms and isinstance(layer_at(backbone, site.path), BatchNorm):
+                fresh = not self.preset.starts_as_identity
+                self.norms[key] = DualBatchNorm.beside(backbone, site.path, fresh)
+        self.train(backbone.training)
 
     def forward(
-        self, backbone: nn.Module, images: Tensor, condition: Tensor, *args: Any, **kwargs: Any
+        self,
+        backbone: nn.Module,
+        images: Any,
+        condition: Tensor | FiLMValues,
+        *args: Any,
+        run: Callable[..., Any] = _call,
+        every_layer: bool | None = None,
+        **kwargs: Any,
     ) -> Any:
-        """`backbone(images, *args, **kwargs)` under a condition: (k,), or (N, k), one an image."""
+        """`backbone(images, *args, **kwargs)` under a condition: (k,), or (N, k), one an image.
+
+        `FiLMValues` for T tasks may take its place, and then go to T equal chunks of the images.
+        `run` replaces the call, and `every_layer=False` lets it skip norms.
+        """
+        values = self._values(condition, images)
+        call = partial(self._call, backbone, values, lambda net, x: run(net, x, *args, **kwargs))
+        every_layer = not (args or kwargs) if every_layer is None else every_layer
+        try:
+            return call(images, every_layer)
+        except InputNeedsGradient:
+            return call(images.detach().requires_grad_().clone(), every_layer)
+
+    def specialize(self, backbone: nn.Module, condition: Tensor | FiLMValues) -> nn.Module:
+        """A deep copy of `backbone`, in eval mode, with one (k,) condition in its norms."""
+        for site in self.sites:
+            norm = layer_at(backbone, site.path)
+            if not can_absorb_film(site, norm) or hasattr(norm, "weight_mask"):
+                raise ValueError(
+                    f"The task cannot be folded into {site.path!r}: {type(norm).__name__} does "
+                    "more than scale and shift by a weight and bias of its own. Make any pruning "
+                    f"permanent, or wrap with exclude=[{site.path!r}]. An activation may move into "
+                    "a child named `act`, after one named `drop`."
+                )
+        plain = copy.deepcopy(backbone).eval()
+        with torch.no_grad():
+            films = self._values(condition, [None]).by_layer()
+            for key, site, film in zip(self.keys, self.sites, films, strict=True):
+                _absorb(layer_at(plain, site.path), self._dual(key), site, film)
+        return plain
+
+    def is_trained(self) -> Tensor:
+        """Whether any condition can change the backbone's output."""
+        tracked = [b for name, b in self.norms.named_buffers() if name.endswith(".tracked")]
+        tensors = (*self.generators.last_layers(), *self.norms.parameters(), *tracked)
+        return torch.stack([tensor.any() for tensor in tensors]).any()
+
+    def reset_parameters(self) -> None:
+        """Start again as the identity: no FiLM, and second norms that equal the first."""
+        self.generators.reset(to_identity=True)
+        for dual in self.norms.values():
+            dual.difference.reset(dual.first)  # type: ignore[union-attr, operator]
+
+    def _values(self, condition: Tensor | FiLMValues, images: Any) -> FiLMValues:
+        if isinstance(condition, FiLMValues):
+            condition.require_layers(self.generators.layers)
+            if len(condition.tensor) > 1 and len(images) % len(condition.tensor):
+                raise ValueError(
+                    f"{len(images)} images are not {len(condition.tensor)} equal tasks."
+                )
+            return condition
         if condition.shape not in ((self.condition_dim,), (len(images), self.condition_dim)):
             raise ValueError(
                 f"The condition must have shape ({self.condition_dim},), or ({len(images)}, "
                 f"{self.condition_dim}) with a row for each image; got {tuple(condition.shape)}."
             )
-        self.follow_backbone()
-        films = self.generators(torch.atleast_2d(condition))
-        return self.run(backbone, images, films, lambda net, x: net(x, *args, **kwargs))
+        return self.generators(torch.atleast_2d(condition))
 
-    def run(
-        self,
-        backbone: nn.Module,
-        images: Tensor,
-        films: list[Film],
-        call: Run,
-        every_layer: bool = True,
+    def _dual(self, key: str) -> DualBatchNorm | None:
+        return cast(DualBatchNorm, self.norms[key]) if key in self.norms else None
+
+    def _call(
+        self, backbone: nn.Module, values: FiLMValues, run: Run, images: Any, every_layer: bool
     ) -> Any:
-        """`call(conditioned backbone, images)`, for equal chunks of the images.
+        """`run` on a copy of the backbone in which each norm is followed by FiLM."""
+        relay = Relay(values.by_layer(), [site.path for site in self.sites], backbone, images)
+        norms = [require_norm(backbone, site) for site in self.sites]
+        count = len(images) if isinstance(images, Tensor) else 1
+        differs: Tensor | bool = True
+        if self.norms and any(norm.training for norm in norms) and not is_functional():
+            differs = torch.cat(
+                [values.tensor.flatten(), *map(torch.flatten, self.norms.parameters())]
+            ).any()
 
-        `films` come from `generators`, and have a row for each chunk.
-        `every_layer=False` is for calls that may rightly skip some norms.
-        """
-        stem = next(backbone.parameters(), images)
-        in_graph = images.requires_grad or stem.requires_grad or not images.is_floating_point()
-        try:
-            return self._run(backbone, images, films, call, every_layer, in_graph)
-        except InputNeedsGradient:
-            images = images.detach().requires_grad_().clone()
-            return self._run(backbone, images, films, call, every_layer, True)
+        def conditioned(position: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            site, dual = self.sites[position], self._dual(self.keys[position])
+            film = partial(norm_then_film, site, LayerValues(*relay.take(position)), count)
+            if dual is None:
+                return film(norms[position], x, *args, **kwargs)
+            how = {"first": norms[position], "film": film, "differs": differs}
+            return dual(x, *args, conditioned=True, **how, **kwargs)
 
-    def specialize(self, backbone: nn.Module, condition: Tensor) -> nn.Module:
-        """A deep copy of `backbone` with one (k,) condition folded into its norms."""
-        with torch.no_grad():
-            norms = {}
-            films = self.generators(condition[None])
-            for key, site, (scale, shift) in zip(self.keys, self.sites, films, strict=True):
-                first = layer_at(backbone, site.path)
-                norm = copy.deepcopy(self._second(key, first))
-                norm.train(self._is_training(first, norm))
-                vars(norm).update({name: copy.copy(vars(first)[name]) for name in HOOKS})
-                norms[first] = folded_norm(site, norm, scale[0], shift[0])
-        return copy_with(backbone, norms)
-
-    def reset(self) -> None:
-        """Go back to the identity: no FiLM, and second norms that equal the first."""
-        self.generators.reset_to_identity()
-        for dual in self._duals():
-            dual._seed()
-        self._untrained = self._second_state()
-
-    def follow_backbone(self) -> None:
-        """Until training starts, copy the first norms again whenever they have changed.
-
-        Hosts load weights behind the wrapper's back: into their own reference to the backbone, or
-        merged into the wrapped model's own `state_dict`.
-        """
-        if self.norms and self._untrained is not None and not self.__dict__.get("_is_replica"):
-            run_eagerly(self._follow, self._untrained)
-
-    def _follow(self, untrained: list[Tensor]) -> None:
-        firsts = [t for dual in self._duals() for t in dual.first.state_dict().values()]
-        if not self.generators.is_identity() or not _equal(self._second_state(), untrained):
-            self._untrained = None
-        elif not _equal(firsts, untrained):
-            self.reset()
-
-    def _duals(self) -> list[DualBatchNorm]:
-        return cast(list[DualBatchNorm], list(self.norms.values()))
-
-    def _second_state(self) -> list[Tensor]:
-        return [t.clone() for dual in self._duals() for t in dual.second.state_dict().values()]
-
-    def _check_identity(self, backbone: nn.Module, images: Tensor, like: Tensor, run: Run) -> None:
-        films = [(like.new_ones(1, s.channels), like.new_zeros(1, s.channels)) for s in self.sites]
-        with leaving_no_trace(backbone):
-            expected = tensors_in(run(backbone, images))
-        with leaving_no_trace(backbone), leaving_no_trace(self):
-            try:
-                found = tensors_in(self._run(backbone, images, films, run, True, True))
-            except (AttributeError, TypeError) as error:
-                raise RuntimeError(_NOT_THE_SAME) from error
-        if not _equal(found, expected, tolerance=0.05):
-            raise RuntimeError(_NOT_THE_SAME)
-
-    def _is_training(self, first: nn.Module, second: nn.Module) -> bool:
-        """A second norm follows its first, which is what hosts freeze. A fresh one cannot."""
-        return second.training if self.paper else first.training
-
-    def _second(self, key: str, first: nn.Module) -> nn.Module:
-        return cast(DualBatchNorm, self.norms[key]).second if key in self.norms else first
-
-    def _run(
-        self,
-        backbone: nn.Module,
-        images: Tensor,
-        films: list[Film],
-        call: Run,
-        every_layer: bool,
-        input_in_graph: bool,
-    ) -> Any:
-        supply = Supply(films, [site.path for site in self.sites], input_in_graph)
-        layers: dict[str, nn.Module] = {}
-        for position, (key, site) in enumerate(zip(self.keys, self.sites, strict=True)):
-            first = layer_at(backbone, site.path)
-            norm = self._second(key, first)
-            training = self._is_training(first, norm)
-            film = partial(supply.take, position)
-            layer = ConditionedNorm(site, first, norm, film, len(images), training)
-            for path in site.paths:
-                layers[path] = layer
-        view = View(backbone, layers)
-        output = call(view.root, images)
-        view.write_back()
-        for site, taken in zip(self.sites, supply.taken, strict=True):
-            may_skip = backbone.training or not every_layer  # as stochastic depth does
-            if not taken and (not may_skip or _may_be_bypassed(backbone, site)):
-                raise RuntimeError(
-                    f"The conditioned call never reached {site.path!r}, which the backbone runs. "
-                    "It is called through a closure, a compiled block or another object that holds "
-                    "the unconditioned layer. Call it as a child module, or wrap with "
-                    f"exclude=[{site.path!r}]."
-                )
-        return supply.anchored(output)
+        layers = {}
+        for position, site in enumerate(self.sites):
+            layer = with_forward(norms[position], partial(conditioned, position))
+            layers.update(dict.fromkeys(site.paths, layer))
+        tree = CopiedTree(backbone, layers)
+        checkpoint_in_eval_mode(tree)
+        output = run(tree.root, images)
+        tree.write_back()
+        for site, taken in zip(self.sites, relay.taken, strict=True):
+            if not taken:  # in training, stochastic depth may skip it
+                require_reached(backbone, site, may_skip=backbone.training or not every_layer)
+        return relay.anchored(output)
 
 
-def floating_like(backbone: nn.Module, images: Tensor) -> Tensor:
-    """A tensor with the dtype and device that additions to `backbone` should have."""
-    tensors = (*backbone.parameters(), *backbone.buffers(), images, images.new_zeros(()).float())
-    return next(tensor for tensor in tensors if tensor.is_floating_point())
-
-
-def _equal(found: list[Tensor], expected: list[Tensor], tolerance: float = 0.0) -> bool:
-    return len(found) == len(expected) and not any(
-        a.shape != b.shape or (a.double() - b.to(a).double()).norm() > tolerance * a.double().norm()
-        for a, b in zip(found, expected, strict=True)
-    )
-
-
-def _may_be_bypassed(backbone: nn.Module, site: Site) -> bool:
-    """Does a module above the norm hold a closure, which a view cannot point at its copies?"""
-    names = site.path.split(".")
-    above = (layer_at(backbone, ".".join(names[:depth])) for depth in range(len(names)))
-    return any(
-        isinstance(value, FunctionType) and (name == "forward" or "<locals>" in value.__qualname__)
-        for module in above
-        for name, value in vars(module).items()
-    )
+def _absorb(norm: Any, dual: DualBatchNorm | None, site: Site, film: LayerValues) -> None:
+    """Change `norm` in place into its second, with FiLM."""
+    state = norm.state_dict(keep_vars=True)
+    if dual is not None:
+        second = dual.difference.added_to(norm)
+        for key, tensor in state.items():
+            tensor.copy_(attrgetter(key)(second))
+    for name, (value,) in film.fold(norm, site).items():
+        if name in state:
+            state[name].copy_(value)
+        else:
+            setattr(norm, name, nn.Parameter(value))
+    for flag in {"affine", "elementwise_affine"} & vars(norm).keys():
+        setattr(norm, flag, True)

@@ -1,92 +1,64 @@
-"""What stands in for a norm layer during one conditioned call."""
+"""Running one norm with FiLM after it, in the same way on every device.
 
-from collections.abc import Callable
-from functools import partial
+FiLM acts on whatever the user's norm computes. Where that is known exactly, the same result comes
+from folding FiLM into the norm's weight and bias, which saves a pass over the activations and a
+stored copy of them.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..dual import HOOKS
-from .batch_norm import is_plain_batch_norm, task_batch_norm
+from .._torch.autograd import is_transformed
+from .._torch.copies import BatchNorm, own_tensor
+from .batch_norm import task_batch_norm
+from .families import folded_copies, is_from_a_library, run_in_turn
 from .site import Site
-from .view import shallow_copy
+from .values import LayerValues
 
-_CALLBACKS = ("_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # With less than this much for each task, a loop over tasks costs more than it saves.
 _ENTRIES_WORTH_A_CALL = 16_384
 
 
-class ConditionedNorm(nn.Module):
-    """A norm and then FiLM, with the mode, hooks and attributes of the norm that it replaces."""
+def norm_then_film(
+    site: Site, film: LayerValues, images: int, norm: Any, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    tasks = len(film.scale)
+    if tasks > 1 and (site.row_order is None or x.shape[site.row_axis] % tasks):
+        raise ValueError(
+            f"The rows that reach {site.path!r} cannot be matched to images, so several tasks "
+            f"would be mixed up. Run one task at a time, or wrap with exclude=[{site.path!r}]."
+        )
+    if not (args or kwargs or is_transformed()) and _folds_exactly(site, film, norm, x):
+        if tasks == 1:
+            return folded_copies(site, film, norm)[0].forward(x)
+        in_chunks = site.row_axis == 0 and site.row_order == "together"
+        if in_chunks and x.numel() >= tasks * _ENTRIES_WORTH_A_CALL:
+            if type(norm).forward is BatchNorm.forward:
+                return task_batch_norm(norm, x, **film.fold(norm, site))
+            if film.scale.requires_grad and _treats_rows_alone(norm):
+                each = zip(folded_copies(site, film, norm), x.chunk(tasks), strict=True)
+                return torch.cat([folded.forward(rows) for folded, rows in each])
+    return run_in_turn(site, film, images, norm, x, *args, **kwargs)
 
-    def __init__(
-        self,
-        site: Site,
-        original: nn.Module,
-        norm: nn.Module,
-        film: Callable[[], tuple[Tensor, Tensor]],
-        images: int,
-        training: bool,
-    ) -> None:
-        super().__init__()
-        norm = shallow_copy(norm)
-        norm.__dict__["training"] = training
-        for name in [*HOOKS, "_is_full_backward_hook"]:
-            hooks = original.__dict__[name]
-            if name.startswith("_forward_pre"):  # which may set the weight, as pruning does
-                norm.__dict__[name] = hooks
-                continue
-            if name in _CALLBACKS:  # on this module, so that they see FiLM's output
-                hooks = {key: partial(_call_as, original, hook) for key, hook in hooks.items()}
-                norm.__dict__[name] = {}
-            self.__dict__[name] = hooks
-        self.__dict__.update(_site=site, _norm=norm, _film=film, _images=images, training=training)
-        if isinstance(norm, nn.LayerNorm) and not torch.compiler.is_compiling():
-            # Unless a child has a hook, nn.TransformerEncoderLayer reads the weights directly.
-            self._forward_pre_hooks[0] = _do_nothing
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["_norm"], name)
+def can_absorb_film(site: Site, norm: nn.Module) -> bool:
+    """Whether it is still the norm that wrapping tried, and still reads its own weight."""
+    tried = type(norm).forward is site.kind.forward or (  # type: ignore[attr-defined]
+        is_from_a_library(norm) and "BatchNorm" in type(norm).__name__
+    )
+    return site.foldable and tried and own_tensor(norm, "weight") is getattr(norm, "weight", None)
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        site, norm = self._site, self._norm
-        scale, shift = self._film()
-        tasks = len(scale)
-        if tasks > 1 and (site.row_order is None or x.shape[site.row_axis] % tasks):
-            raise ValueError(
-                f"The rows that reach {site.path!r} cannot be matched to images, so several tasks "
-                "would be mixed up. Run one task at a time, or wrap with "
-                f"exclude=[{site.path!r}]."
-            )
-        if tasks == 1 and site.foldable:
-            return site.run_folded(norm, scale[0], shift[0], x, *args, **kwargs)
-        if site.foldable and self._worth_looping(x, tasks):
-            if is_plain_batch_norm(norm):
-                folded = site.fold(norm, scale, shift)
-                return task_batch_norm(norm, x, folded["weight"], folded["bias"])
-            if scale.requires_grad and not (args or kwargs) and _treats_rows_alone(norm):
-                each = zip(scale, shift, x.chunk(tasks), strict=True)
-                return torch.cat([site.run_folded(norm, *task) for task in each])
-        return site.run_in_turn(norm, scale, shift, self._images, x, *args, **kwargs)
 
-    def _worth_looping(self, x: Tensor, tasks: int) -> bool:
-        """A GPU pays for each call, and the compiler fuses FiLM into the norm by itself."""
-        in_chunks = self._site.row_axis == 0 and self._site.row_order == "together"
-        eager = x.is_cpu and not torch.compiler.is_compiling()
-        return in_chunks and eager and x.numel() >= tasks * _ENTRIES_WORTH_A_CALL
+def _folds_exactly(site: Site, film: LayerValues, norm: nn.Module, x: Tensor) -> bool:
+    if not (is_from_a_library(norm) and can_absorb_film(site, norm)):
+        return False
+    weight = getattr(norm, "weight", None)  # in half precision, it would round most scales to 1
+    return (x if weight is None else weight).dtype == film.scale.dtype
 
 
 def _treats_rows_alone(norm: nn.Module) -> bool:
-    if isinstance(norm, _BatchNorm):
+    if isinstance(norm, BatchNorm):
         return not norm.training and norm.running_mean is not None
     return isinstance(norm, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
-
-
-def _call_as(original: nn.Module, hook: Callable, _: nn.Module, *args: Any) -> Any:
-    return hook(original, *args)
-
-
-def _do_nothing(module: nn.Module, args: Any) -> None:
-    return None

@@ -1,48 +1,24 @@
 """Running a backbone on an example to learn which norms run, and on what rows."""
 
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._torch.copies import BatchNorm
+from .._torch.probing import leaving_no_trace
 from .families import describe, looks_like_norm
 from .site import Site
 
 Run = Callable[[nn.Module, Tensor], Any]
 Profiles = list[Tensor]  # an activation's mean along each of its axes
-
-
-@contextmanager
-def leaving_no_trace(backbone: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Modes, buffers, counters and random states are put back."""
-    modules = list(backbone.modules())
-    lazy = {m for m in modules if isinstance(m, nn.modules.lazy.LazyModuleMixin)}
-    attributes = [(m.training, dict(vars(m)), dict(m._buffers)) for m in modules]
-    buffers = [(b, b.clone()) for b in backbone.buffers() if not nn.parameter.is_lazy(b)]
-    devices = {t.device for t in chain(backbone.parameters(), backbone.buffers()) if t.is_cuda}
-    python_state = random.getstate()
-    try:
-        for module in modules:
-            vars(module)["training"] = False
-        with torch.random.fork_rng(devices), torch.no_grad():
-            yield
-    finally:
-        random.setstate(python_state)
-        for module, (training, before, registered) in zip(modules, attributes, strict=True):
-            if module not in lazy:  # which has just learned its size, and must keep it
-                vars(module).clear()
-                vars(module).update(before)
-                module._buffers.update(registered)
-            vars(module)["training"] = training
-        for buffer, value in buffers:
-            if not torch.equal(buffer, value):
-                buffer.data.copy_(value)
+Pattern = str | type
+Patterns = Pattern | Sequence[Pattern] | None
 
 
 def find_sites(backbone: nn.Module, example: Tensor, run: Run) -> list[Site]:
@@ -113,3 +89,41 @@ def _layout(two: Profiles, four: Profiles) -> tuple[int, Any] | None:
     order = min(errors, key=errors.__getitem__)
     allowed = 0.05 * (small - small.mean()).norm() + 1e-5 * small.norm()
     return axis, order if len(small) == 2 or errors[order] <= allowed else None
+
+
+def select(
+    backbone: nn.Module, sites: list[Site], include: Patterns, exclude: Patterns
+) -> list[Site]:
+    """By default the BatchNorms, or every norm if there is no BatchNorm."""
+    if not sites:
+        raise ValueError(
+            f"No norm layer ran in {type(backbone).__name__}, so there is nowhere to put FiLM. "
+            'Add norm layers, or wrap with fusion="concat", which needs none.'
+        )
+    if include is None:
+        batch_norms = [s for s in sites if isinstance(backbone.get_submodule(s.path), BatchNorm)]
+        chosen = batch_norms or sites
+    else:
+        chosen = _matching(backbone, sites, include, "include")
+    excluded = [] if exclude is None else _matching(backbone, sites, exclude, "exclude")
+    chosen = [site for site in chosen if site not in excluded]
+    if not chosen:
+        raise ValueError(f"include={include!r} and exclude={exclude!r} leave no norm layer.")
+    return chosen
+
+
+def _matching(backbone: nn.Module, sites: list[Site], patterns: Patterns, name: str) -> list[Site]:
+    matched: set[Site] = set()
+    for pattern in [patterns] if isinstance(patterns, Pattern) else patterns or ():
+        found = {site for site in sites if _matches(backbone, site, pattern)}
+        if not found:
+            shown = ", ".join(site.path for site in sites[:12]) + ", …" * (len(sites) > 12)
+            raise ValueError(f"{name}={pattern!r} matches none of the norms that run: {shown}.")
+        matched |= found
+    return [site for site in sites if site in matched]
+
+
+def _matches(backbone: nn.Module, site: Site, pattern: Pattern) -> bool:
+    if isinstance(pattern, type):
+        return isinstance(backbone.get_submodule(site.path), pattern)
+    return any(fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}.*") for p in site.paths)

@@ -45,10 +45,9 @@ class MetaOptNetHead(Head):
         self.C, self.epsilon, self.solver = C, epsilon, solver
         self.eval_iterations = eval_iterations
 
-    def _logits(self, query: Tensor, support: Tensor, classes: Classes) -> Tensor:
+    def _fit(self, support: Tensor, classes: Classes) -> Tensor:
         svm.check_size(support.shape[1], classes.counts[0])
         iterations = None if self.training else self.eval_iterations
-        weights = svm.svm_weights(
+        return svm.svm_weights(
             support, classes.one_hot(support), self.C, self.epsilon, self.solver, iterations
         )
-        return weights.to(query.dtype).bmm(query.mT)

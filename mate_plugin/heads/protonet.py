@@ -15,11 +15,14 @@ class ProtoNetHead(Head):
         torch.Size([6, 2])
     """
 
-    def _logits(self, query: Tensor, support: Tensor, classes: Classes) -> Tensor:
+    def _fit(self, support: Tensor, classes: Classes) -> Tensor:
         targets = classes.one_hot(support)
-        means = (targets / targets.sum(2, keepdim=True)).bmm(support)
+        return (targets / targets.sum(2, keepdim=True)).bmm(support)
+
+    @staticmethod
+    def _compare(weights: Tensor, query: Tensor) -> Tensor:
         # Distances ignore a common offset, and their rounding error does not.
-        centre = means.detach().mean(1, keepdim=True)
-        query, means = query - centre, means - centre
-        lengths = means.square().sum(2, keepdim=True) + query.square().sum(2)[:, None]
-        return (2 * means.bmm(query.mT) - lengths) / query.shape[2]
+        centre = weights.detach().mean(-2, keepdim=True)
+        query, means = query - centre, weights - centre
+        lengths = means.square().sum(-1, keepdim=True) + query.square().sum(-1).unsqueeze(-2)
+        return (2 * Head._compare(means, query) - lengths) / query.shape[-1]

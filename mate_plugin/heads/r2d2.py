@@ -25,10 +25,10 @@ class R2D2Head(Head):
             raise ValueError(f"ridge must be positive, got {ridge}.")
         self.ridge = ridge
 
-    def _logits(self, query: Tensor, support: Tensor, classes: Classes) -> Tensor:
+    def _fit(self, support: Tensor, classes: Classes) -> Tensor:
         check_size(support.shape[1], classes.counts[0])
         support = support.double()
         gram = support.bmm(support.mT)
         gram.diagonal(dim1=1, dim2=2).add_(self.ridge)
         dual = torch.linalg.solve_ex(gram, classes.one_hot(support).mT).result
-        return dual.mT.bmm(support).to(query.dtype).bmm(query.mT)
+        return dual.mT.bmm(support)

@@ -48,7 +48,7 @@ class BackboneWithHead(nn.Module):
         if not isinstance(self.net, MATEModel):
             return self
         twin = copy.deepcopy(self)
-        twin.net.load_state_dict(self.net._backbone.state_dict())
+        cast(MATEModel, twin.net).reset_adapter()
         return twin
 
     @property
@@ -60,7 +60,7 @@ class BackboneWithHead(nn.Module):
         if isinstance(self.net, MATEModel) and self.variant.blind:
             blank = images.new_zeros(self.net.mate.interface.feature_dim)
             return self.net(images, task=Task(blank))
-        return self.net(images)
+        return self.net(images, task=None) if isinstance(self.net, MATEModel) else self.net(images)
 
     def logits(self, query: Tensor, support: Tensor, support_labels: Tensor) -> Tensor:
         return self.head(self._scaled(query), self._scaled(support), support_labels)

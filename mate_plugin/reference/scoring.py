@@ -91,8 +91,6 @@ def score(
             features = torch.cat([net(episodes.preprocess(part), task=task) for part in parts], 1)
             features = features.unflatten(1, rows.shape[1:])
         support, labels, query, answers = Batch.of(features, n_shot)
-        accuracies.append(
-            (network.logits(query, support, labels).argmax(2) == answers).double().mean(1)
-        )
+        accuracies.append((network.logits(query, support, labels).argmax(2) == answers).sum(1))
         advance(len(some_rows))
-    return 100 * torch.cat(accuracies).cpu().numpy()
+    return 100 * (torch.cat(accuracies).cpu().numpy() / rows[0, n_shot:].numel())

@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     dual: Tensor
     free: Tensor  # the entries that are not at their bound
     settled: Tensor  # (T,): does the task meet the optimality conditions?
+    all_settled: bool
     system: System  # of the last step, so valid for the tasks that settled
 
 
@@ -28,7 +29,7 @@ def active_set(
     largest_factored: int = FASTER_FACTORED,
 ) -> Outcome:
     """Solve with the bound entries held, then move every entry that is on the wrong side."""
-    for _ in range(steps):
+    for taken in range(1, steps + 1):
         dual = torch.where(free, dual, problem.upper)
         system = newton_system(problem, free.double(), largest_factored)
         descent = problem.targets - problem.times(dual)
@@ -39,7 +40,8 @@ def active_set(
         violation = torch.where(free, (dual - problem.upper) * problem.curvature, -pressure)
         error = torch.maximum(violation, pressure.abs() * free)
         settled = (error <= tolerance).flatten(1).all(1)
-        if settled.all():
-            break
+        # Asking waits for an accelerator, where a step too many costs less.
+        if (dual.is_cpu or taken in (3, 8, 16, steps)) and settled.all():
+            return Outcome(dual, free, settled, True, system)
         free = free ^ (violation > tolerance)
-    return Outcome(dual, free, settled, system)
+    return Outcome(dual, free, settled, False, system)

@@ -12,6 +12,7 @@ from .problem import Problem
 
 # Limits on classes × images², the size of a task's factors.
 FASTER_FACTORED = 2**21  # beyond it, conjugate gradients are faster
+_FACTORED_ON_AN_ACCELERATOR = 2**24  # where each step of conjugate gradients is a wait
 FITS_FACTORED = 2**27  # up to it, a hard task is factored all the same
 
 
@@ -19,6 +20,8 @@ def newton_system(
     problem: Problem, freedom: Tensor, largest_factored: int = FASTER_FACTORED
 ) -> "System":
     _, n_classes, n_images = freedom.shape
+    if not freedom.is_cpu:
+        largest_factored = max(largest_factored, _FACTORED_ON_AN_ACCELERATOR)
     small = n_classes * n_images**2 <= largest_factored
     return Factored(problem, freedom) if small else Iterative(problem, freedom)
 

@@ -46,8 +46,8 @@ class Solution:
 def solve(features: Tensor, targets: Tensor, C: float, epsilon: float) -> Solution:
     """Solve a batch of tasks to optimality. No autograd is involved."""
     problem = Problem.build(features.detach(), targets, C, epsilon)
-    dual, free, settled, system = active_set(problem, *warm_start(problem), _ACTIVE_SET_STEPS)
-    if not settled.all():
+    dual, free, settled, done, system = active_set(problem, *warm_start(problem), _ACTIVE_SET_STEPS)
+    if not done:
         hard = ~settled
         dual[hard], free[hard] = _solve_surely(problem.select(hard))
         system = newton_system(problem, free.double(), FITS_FACTORED)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..eager import run_exactly
+from .._torch.precision import run_exactly
 from .cvx import cvx_dual
 from .interior_point import iterates
 from .newton import FASTER_FACTORED

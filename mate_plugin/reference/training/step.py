@@ -96,4 +96,5 @@ class TrainingStep:
         if state["scaler"]:  # only float16 has one
             self.scaler.load_state_dict(state["scaler"])
         for name, buffer in self.network.named_buffers():
-            buffer.copy_(state["buffers"][name])
+            if name in state["buffers"]:  # format 1 names others, which load with the weights
+                buffer.copy_(state["buffers"][name])

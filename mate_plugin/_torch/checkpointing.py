@@ -1,4 +1,4 @@
-"""Handing one call's scales and shifts to its layers, and their gradients back.
+"""Activation checkpointing around conditioned layers.
 
 A reentrant activation checkpoint first runs its layers without gradients, and later runs a
 backward pass of its own, which would free the generators' graph that other layers still need.
@@ -7,12 +7,17 @@ The anchor is made before the backbone runs, so autograd, which takes the newest
 reaches it after every checkpoint.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from ..trees import map_tensors, tensors_in
+from .autograd import is_transformed
+from .copies import CopiedTree
+from .trees import map_tensors, tensors_in
 
 Film = tuple[Tensor, Tensor]
 
@@ -21,27 +26,37 @@ class InputNeedsGradient(Exception):
     """A reentrant checkpoint drops out of the graph unless one of its inputs is in it."""
 
 
-class Supply:
-    def __init__(self, films: list[Film], paths: list[str], input_in_graph: bool) -> None:
-        self.films, self.paths, self.input_in_graph = films, paths, input_in_graph
+class Relay:
+    """Hands one call's scales and shifts to its layers, and their gradients back."""
+
+    def __init__(
+        self, films: Sequence[Film], paths: list[str], backbone: nn.Module, images: Any
+    ) -> None:
+        self.films, self.paths, self.backbone, self.images = films, paths, backbone, images
         self.taken = [False] * len(films)
         self.learning = films[0][0].requires_grad and torch.is_grad_enabled()
         self.copies: dict[int, Film] = {}
         self.anchor: Any = None
-        if self.learning and not torch.compiler.is_compiling():
+        if self.learning and not is_transformed():
             self.anchor = _Anchor.apply(self.copies, paths, *(t for film in films for t in film))
 
     def take(self, position: int) -> Film:
         if self.learning and not torch.is_grad_enabled() and position not in self.copies:
             if self.anchor is None:
                 raise RuntimeError(_no_gradient(self.paths[position]))
-            if not self.input_in_graph:
+            if self._starts_outside_the_graph():
                 raise InputNeedsGradient
             scale, shift = self.films[position]
             self.copies[position] = scale.detach().requires_grad_(), shift.detach().requires_grad_()
         if not self.taken[position]:
             self.taken[position] = True
         return self.copies.get(position, self.films[position])
+
+    def _starts_outside_the_graph(self) -> bool:
+        if not (isinstance(self.images, Tensor) and self.images.is_floating_point()):
+            return False
+        stem = next(self.backbone.parameters(), self.images)
+        return not (self.images.requires_grad or stem.requires_grad)
 
     def anchored(self, output: Any) -> Any:
         """`output`, such that a backward pass from it reaches the anchor."""
@@ -50,6 +65,17 @@ class Supply:
         if not tensors_in(output):
             raise RuntimeError(_no_gradient(self.paths[next(iter(self.copies))]))
         return map_tensors(lambda t: t + self.anchor if t.is_floating_point() else t, output)
+
+
+def checkpoint_in_eval_mode(tree: CopiedTree) -> None:
+    """transformers checkpoints its layers only in training mode, which a frozen model never has."""
+    asked = [
+        p for p, (m, _) in tree.copies.items() if vars(m).get("gradient_checkpointing") is True
+    ]
+    for path in asked if torch.is_grad_enabled() else ():
+        layer = tree.copies[path][1]
+        if path and not layer.training and not any(p.startswith(f"{path}.") for p in asked):
+            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 class _Anchor(torch.autograd.Function):

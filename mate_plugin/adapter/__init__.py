@@ -1,0 +1,6 @@
+"""What wrapping adds to a backbone."""
+
+from .adapter import Adapter, Options
+from .interface import Interface
+
+__all__ = ["Adapter", "Interface", "Options"]

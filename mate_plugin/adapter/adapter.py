@@ -1,0 +1,148 @@
+"""The embedder, and with FiLM fusion the conditioner and the injector."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.precision import FullPrecision, run_eagerly
+from ..embedding import Attention, MATEEmbedder
+from ..film import FiLMInjector, FiLMValues
+from ..film.probe import Patterns
+from ..presets import PresetName, preset_called
+from ..svm import Solver
+from ..task import Task
+from .conditioner import Conditioner
+from .interface import Interface, Select
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `wrap_backbone` describes them."""
+
+    include: Patterns
+    exclude: Patterns
+    select: Select
+    freeze_backbone: bool
+    preset: PresetName
+    fusion: Literal["film", "concat"]
+    attention: Attention
+    C: float
+    epsilon: float
+    solver: Solver
+    method: str
+    example_kwargs: dict[str, Any] | None
+
+
+class Adapter(FullPrecision):
+    def __init__(self, backbone: nn.Module, example: Tensor, options: Options) -> None:
+        super().__init__()
+        if options.fusion not in ("film", "concat"):
+            raise ValueError(f'fusion must be "film" or "concat", got {options.fusion!r}.')
+        self.options, self.backbone_sample = options, sample_of(backbone)
+        self.embedder = MATEEmbedder(
+            options.attention, C=options.C, epsilon=options.epsilon, solver=options.solver
+        )
+        run = Interface.on_example(options.method, example, options.example_kwargs or {})
+        self.interface = Interface.of(backbone, example, options.method, options.select, run)
+        self.conditioner: Conditioner | None = None
+        self.film: FiLMInjector | None = None
+        if options.fusion == "film":
+            with torch.random.fork_rng([]):
+                self.conditioner = Conditioner(
+                    self.interface.feature_dim, preset_called(options.preset)
+                )
+                self.film = FiLMInjector(
+                    backbone,
+                    example,
+                    self.conditioner.width,
+                    include=options.include,
+                    exclude=options.exclude,
+                    dual_norms=True,
+                    preset=options.preset,
+                    run=run,
+                )
+            self.conditioner.to(self.film.generators.anchor)
+        self.train(backbone.training)
+
+    def values(self, task: Task) -> FiLMValues:
+        """What the generators make of a task's embedding, plus the values that it carries."""
+        assert self.film is not None and self.conditioner is not None
+        generators = self.film.generators
+        task = task.to(generators.anchor.device)
+        values = generators(self.conditioner(self.checked(task.embedding), generators.anchor))
+        values = values if task.film is None else values + task.film
+        return values if task.index is None else values[task.index]
+
+    def penalty(self, task: Task) -> Tensor:
+        embedding = self.checked(task.embedding).detach()
+        if self.film is None or self.conditioner is None:
+            return embedding.new_zeros(())
+        embedding = embedding.to(self.film.generators.anchor.device)
+        return self.film.generators.penalty(self.conditioner(embedding), embedding)
+
+    def checked(self, embedding: Tensor) -> Tensor:
+        if embedding.ndim > 2 or embedding.shape[-1:] != (self.interface.feature_dim,):
+            raise ValueError(
+                f"The task's embedding has shape {tuple(embedding.shape)}, but this model was "
+                f"wrapped for {self.interface.feature_dim} features. Use images of the example's "
+                "size, or wrap with a select= that pools the features."
+            )
+        return torch.atleast_2d(embedding)
+
+    def changes_the_answer(self) -> bool:
+        return self.film is None or run_eagerly(lambda film: bool(film.is_trained()), self.film)
+
+    def reset_parameters(self) -> None:
+        for part in (self.conditioner, self.film):
+            if part is not None:
+                part.reset_parameters()
+
+    def fill_in(self, state: dict[str, Any], prefix: str) -> None:
+        """Complete a plain checkpoint with this adapter as it is. Refuse half of one."""
+        own = self.state_dict(prefix=prefix, keep_vars=True)
+        if not any(key.startswith(prefix) for key in state):
+            state.update(own)
+            return
+        is_format_1 = any(key.startswith(prefix) and ".second." in key for key in state)
+        needed = [key for key in own if not key.endswith("num_batches_tracked")]
+        if is_format_1:
+            renamed = (
+                k.replace(".difference.", ".second.").removesuffix("_offset") for k in needed
+            )
+            needed = [key for key in renamed if not key.endswith(".tracked")]
+        if missing := [key for key in needed if key not in state]:
+            raise RuntimeError(
+                f"The checkpoint holds part of an adapter: {len(missing)} keys are missing, first "
+                f"{missing[0]!r}. Wrap with the options it was trained with, and do not filter its "
+                f"keys; or drop every key under {prefix!r} to load the backbone alone."
+            )
+        state.update({key: own[key] for key in own.keys() - state.keys() if not is_format_1})
+
+    def summary(self, backbone: nn.Module) -> str:
+        rows = [("layer", "class", "channels", "second norm")]
+        if (film := self.film) is not None:
+            for key, site in zip(film.keys, film.sites, strict=True):
+                kind, dual = type(backbone.get_submodule(site.path)).__name__, key in film.norms
+                rows.append((site.path, kind, str(site.channels), "yes" if dual else "no"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        added, own = (sum(p.numel() for p in part.parameters()) for part in (self, backbone))
+        frozen = "frozen " if self.options.freeze_backbone else ""
+        lines.append(
+            f"{len(rows) - 1} layers conditioned on {self.interface.feature_dim:,} features. "
+            f"Adapter: {added:,} parameters, {added / max(own, 1):.1%} of the {frozen}backbone's."
+        )
+        return "\n".join(lines)
+
+
+def sample_of(backbone: nn.Module) -> dict[str, Tensor]:
+    """16 evenly spaced entries of each tensor: unlike a hash, they survive a change of dtype."""
+    return {
+        key: value.flatten()[:: 1 + value.numel() // 16].float().cpu().clone()
+        for key, value in backbone.state_dict().items()
+        if isinstance(value, Tensor)
+        and not nn.parameter.is_lazy(value)
+        and value.is_floating_point()
+    }

@@ -1,0 +1,139 @@
+"""The adapter's file: safetensors, with a JSON header under the metadata key "mate_plugin"."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..files import atomic_write
+from .adapter import Adapter, sample_of
+
+FORMAT_VERSION = 2
+NAME_IN_A_FOLDER = "mate_adapter.safetensors"
+_SAMPLE, _BACKBONE = "backbone_sample.", "backbone."
+
+
+def save(path: Path, adapter: Adapter, backbone: nn.Module, with_backbone: bool | None) -> None:
+    import safetensors.torch
+
+    sample, before = sample_of(backbone), adapter.backbone_sample
+    tensors = adapter.state_dict() | {_SAMPLE + key: value for key, value in sample.items()}
+    if with_backbone is None:
+        with_backbone = any(
+            k not in before or not torch.equal(v, before[k]) for k, v in sample.items()
+        )
+    if with_backbone:
+        tensors |= backbone.state_dict(prefix=_BACKBONE)
+    tensors = {k: v.cpu().contiguous().clone() for k, v in tensors.items() if isinstance(v, Tensor)}
+    options = {name: value for name, value in vars(adapter.options).items() if _is_data(value)}
+    header = {
+        "format_version": FORMAT_VERSION,
+        "options": options,
+        "options_in_code": sorted(vars(adapter.options).keys() - options.keys()),
+        "structure": _structure(adapter),
+        "checksum": _checksum(tensors),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(tensors, {"mate_plugin": json.dumps(header)}))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["mate_plugin"])
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or was not written by save_adapter: {error}"
+        ) from None
+    if header["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {header['format_version']}. Upgrade mate_plugin.")
+    if header["format_version"] > 1 and header["checksum"] != _checksum(tensors):
+        raise ValueError(f"{path} is damaged: it fails its checksum. Restore it from a copy.")
+    return header, tensors
+
+
+def restore(
+    adapter: Adapter,
+    backbone: nn.Module,
+    header: dict[str, Any],
+    tensors: dict[str, Tensor],
+    check_weights: bool,
+) -> None:
+    """Load `tensors` into `adapter`, on the backbone that they were trained with."""
+    saved, found = header["structure"], _structure(adapter)
+    weights, sample = (_under(prefix, tensors) for prefix in (_BACKBONE, _SAMPLE))
+    if weights := weights if check_weights else {}:
+        own = {k: v for k, v in backbone.state_dict().items() if isinstance(v, Tensor)}
+        saved, found = (
+            s | {k: list(v.shape) for k, v in w.items()}
+            for s, w in ((saved, weights), (found, own))
+        )
+    _refuse(
+        "a different architecture",
+        [
+            f"{name}: saved {saved.get(name, 'absent')}, here {found.get(name, 'absent')}"
+            for name in saved | found
+            if saved.get(name) != found.get(name)
+        ],
+    )
+    if weights:
+        backbone.load_state_dict(_updated(backbone.state_dict(), weights))
+        adapter.backbone_sample = {}  # so that saving again keeps them
+    elif check_weights:
+        _refuse(
+            "other weights. Load the backbone's checkpoint first, or pass check_weights=False",
+            [k for k, v in sample_of(backbone).items() if k in sample and not _close(v, sample[k])],
+        )
+    adapter.load_state_dict(
+        {k: v for k, v in tensors.items() if not k.startswith((_SAMPLE, _BACKBONE))}
+    )
+
+
+def _updated(state: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    state.update(weights)  # in place, which keeps the layers' versions
+    return state
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _refuse(cause: str, differences: list[str]) -> None:
+    if differences:
+        shown = "\n  ".join(differences[:8])
+        raise ValueError(
+            f"The adapter was trained on a backbone with {cause}. "
+            f"{len(differences)} differences, first:\n  {shown}"
+        )
+
+
+def _structure(adapter: Adapter) -> dict[str, Any]:
+    sites = adapter.film.sites if adapter.film else []
+    layers = {f"layer {site.path}": f"{site.channels} channels" for site in sites}
+    return {"features": str(adapter.interface.feature_dim)} | layers
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-6)
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
