@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -31,28 +32,34 @@ class ConditionedModel(Overlay):
         value = super().__getattr__(name)
         if "_task" not in vars(self):
             return value
-        owner = self._base if self._path else self._net.unwrap()
-        if (
-            getattr(type(owner), name, None)
-            and callable(value)
-            and not isinstance(value, nn.Module)
+        if isinstance(value, MethodType | partial) and (
+            self._path or not hasattr(type(self._net), name)
         ):
-            return partial(self._call, name)
+            return value if name == "save_pretrained" else partial(self._call, name)
         return self._conditioned(value)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._conditioned(self._base[index])
+        return self._conditioned(self._as_base()[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._conditioned, self._base)
+        return map(self._conditioned, self._as_base())
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _model(self) -> Any:
+        return self._net if self._path else self._as_base()
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        net = self._net if self._path else self._as_base()
-        return net._call(f"{self._path}.{name}".lstrip("."), self._task, args, kwargs)
+        return self._model()._call(f"{self._path}.{name}".lstrip("."), self._task, args, kwargs)
 
     def _conditioned(self, value: Any) -> Any:
         """`value`, with the task applied wherever it holds conditioned layers."""
-        film, backbone = self._net.mate.film, self._net.unwrap()
+        net = self._model()
+        film, backbone = net.mate.film, net.unwrap()
         if isinstance(value, list | tuple) and any(isinstance(v, nn.Module) for v in value):
             return list(map(self._conditioned, value))
         if film is None or not isinstance(value, nn.Module):
@@ -61,7 +68,7 @@ class ConditionedModel(Overlay):
             return value
         for path, module in backbone.named_modules():
             if module is value:
-                return _ConditionedPart(self._net, self._task, module, path)
+                return _ConditionedPart(net, self._task, module, path)
         parts = map(self._conditioned, value.children())  # a slice of a container
         return nn.Sequential(*parts) if isinstance(value, nn.Sequential) else list(parts)
 

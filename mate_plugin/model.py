@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from ._torch.copies import CopiedTree, layer_at, with_forward
 from ._torch.overlay import Overlay, is_replica
-from ._torch.trees import tensors_in
+from ._torch.trees import leaves_in, tensors_in
 from .adapter import Adapter, file
 from .adapter.interface import call_method, merge_task_axis, split_task_axis, take_rows
 from .conditioned import ConditionedModel
 from .film import FiLMValues
 from .support import Labels
 from .task import Task
+
+_NOT_IMAGES = (str, PathLike, int, float, type(None), torch.dtype, torch.device)
 
 
 class _Omitted(Enum):
@@ -243,7 +245,7 @@ class MATEModel(Overlay):
         value = super().__getattr__(name)
         if not isinstance(value, MethodType) or not isinstance(value.__self__, nn.Module):
             return value
-        return partial(self._save_pretrained if name == "save_pretrained" else self._method, name)
+        return self._save_pretrained if name == "save_pretrained" else partial(self._method, name)
 
     def __getitem__(self, index: Any) -> Any:
         return self._as_base()[index]
@@ -258,13 +260,13 @@ class MATEModel(Overlay):
         """Another method of the backbone. On images, it takes a task as `forward` does."""
         if isinstance(kwargs.get("task", _Omitted.TASK), Task | None):
             return self._call(name, kwargs.pop("task"), args, kwargs)
-        if hasattr(next(iter((*args, *kwargs.values())), None), "shape"):
+        if not all(isinstance(v, _NOT_IMAGES) or callable(v) for v in leaves_in((args, kwargs))):
             return self._call(name, _Omitted.TASK, args, kwargs)
         return getattr(self.unwrap(), name)(*args, **kwargs)
 
-    def _save_pretrained(self, name: str, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    def _save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         self.save_adapter(Path(save_directory, file.NAME_IN_A_FOLDER), with_backbone=False)
-        return getattr(self.unwrap(), name)(save_directory, *args, **kwargs)
+        return self._as_base().save_pretrained(save_directory, *args, **kwargs)
 
     def _backbone(self) -> nn.Module:
         """Ready for a call. A frozen one is in eval mode, whatever has been set on its parts."""

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._torch.trees import map_tensors
+
 
 class Classes(NamedTuple):
     """Each image's class as the rank of its label within its task, and each task's labels."""
@@ -23,12 +25,9 @@ class Classes(NamedTuple):
         """`images_shape` is (n,) for one task and (T, n) for several."""
         if isinstance(labels, Classes):
             return labels
-        first: Any = labels
-        while isinstance(first, list | tuple) and first:
-            first = first[0]
-        is_text = isinstance(first, str) or getattr(first, "dtype", None) == np.dtype(object)
-        is_text = is_text or (isinstance(first, np.ndarray) and first.dtype.kind == "U")
-        array: Any = np.asarray(labels) if is_text else torch.as_tensor(labels)
+        array: Any = labels
+        if not isinstance(labels, Tensor):
+            array = np.asarray(map_tensors(lambda label: label.cpu(), labels))
         if tuple(array.shape) != tuple(images_shape):
             raise ValueError(
                 f"The labels have shape {tuple(array.shape)}, but the support set needs "
@@ -36,7 +35,7 @@ class Classes(NamedTuple):
             )
         if 0 in array.shape:
             raise ValueError("The support set is empty.")
-        if not is_text and (array.is_floating_point() or array.is_complex()):
+        if "float" in str(array.dtype) or "complex" in str(array.dtype):
             raise TypeError(f"Labels must be integers or strings, got {array.dtype}. Use .long().")
         ranks, names = [], []
         for task, row in enumerate(array.tolist() if array.ndim == 2 else [array.tolist()]):

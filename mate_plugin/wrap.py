@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from ._torch.probing import leaving_no_trace
@@ -66,7 +67,6 @@ def wrap_backbone(
         RuntimeError: The backbone reaches a norm in a way that conditioning cannot follow.
 
     Examples:
-        >>> import torch
         >>> backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten())
         >>> support, labels = torch.randn(4, 3, 8, 8), torch.tensor([0, 0, 1, 1])
         >>> net = wrap_backbone(backbone, support)
@@ -85,7 +85,8 @@ def wrap_backbone(
         raise ValueError(
             "example_images must be a tensor that holds a batch of at least one image."
         )
-    return MATEModel(backbone, Adapter(backbone, example_images, options))
+    with torch.inference_mode(False):  # or else the adapter could never train
+        return MATEModel(backbone, Adapter(backbone, example_images, options))
 
 
 def load_adapter(
@@ -113,7 +114,6 @@ def load_adapter(
         ValueError: The file is damaged, or the backbone differs; the message says where.
 
     Examples:
-        >>> import torch
         >>> from tempfile import TemporaryDirectory
         >>> backbone, images = nn.BatchNorm1d(8), torch.randn(4, 8)
         >>> with TemporaryDirectory() as folder:

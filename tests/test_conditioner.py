@@ -15,8 +15,9 @@ def tasks(count, contrast):
 
 
 def observe(c, embeddings):
-    c.last.fill_(0)
-    conditioning.observe(embeddings, torch.ones(()), c.mean, c.projection, c.count, c.last)
+    """As one training step does."""
+    statistics = (c.mean, c.projection, c.count, c.last, c.noted, c.sums)
+    conditioning.observe(embeddings, c.last + 1, *statistics)
 
 
 def fitted(embeddings, batch):

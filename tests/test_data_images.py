@@ -75,14 +75,19 @@ def test_a_broken_image_is_named(tmp_path, kept_bytes):
 def write_deep(root, images, suffix="tif"):
     import imagecodecs
 
-    encode = imagecodecs.tiff_encode if suffix == "tif" else imagecodecs.png_encode
+    def ppm(image):
+        header = f"P{3 + image.ndim} {image.shape[1]} {image.shape[0]} 65535\n"
+        return header.encode() + image.astype(">u2").tobytes()
+
+    encoders = {"tif": imagecodecs.tiff_encode, "png": imagecodecs.png_encode, "ppm": ppm}
+    encode = encoders.get(suffix, imagecodecs.jpeg2k_encode)
     for split, image in zip(("train", "test"), images, strict=True):
         (root / split / split).mkdir(parents=True)
         (root / split / split / f"image.{suffix}").write_bytes(encode(image))
     return [load_split(root, split).images[0] for split in ("train", "test")]
 
 
-@pytest.mark.parametrize("suffix", ["tif", "png"])
+@pytest.mark.parametrize("suffix", ["tif", "png", "ppm", "jp2"])
 @pytest.mark.parametrize("colour", [False, True])
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
 def test_deep_images_fill_the_range_and_keep_their_relative_brightness(

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -164,3 +165,13 @@ mate_plugin.MATEEmbedder()(torch.randn(2, 3), [0, 1])
 print({"cvxpy", "cvxpylayers", "torch._dynamo", "mate_plugin.reference"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    "form", [list, np.array, lambda y: np.array(y, "S"), lambda y: np.array(y, object)]
+)
+def test_labels_may_be_strings(form):
+    features = torch.randn(4, 5)
+    assert_close(
+        embed(features, form(["b", "a", "a", "b"])), embed(features, np.array([1, 0, 0, 1])[::-1])
+    )

@@ -102,3 +102,8 @@ def test_the_demo_does_not_overwrite_another_picture(tmp_path):
     (tmp_path / "mine.svg").write_text("<svg/>")
     with pytest.raises(SystemExit, match="is not the demo's"):
         main(["demo", "--picture", str(tmp_path / "mine.svg")])
+
+
+def test_a_run_is_not_put_among_the_classes(data):
+    with pytest.raises(SystemExit, match="would be read as data"):
+        train(data, data / "train" / "run")

@@ -27,20 +27,42 @@ def in_two_calls(net, support, labels, query):
         (True, in_two_calls),
         (True, lambda net, *batch: in_two_calls(clone(net), *batch)),
         (True, lambda net, *batch: in_two_calls(torch.compile(net, backend="aot_eager"), *batch)),
+        (
+            True,
+            lambda net, *batch: torch.stack(
+                [in_two_calls(clone(net), *one) for one in zip(*batch, strict=True)]
+            ),
+        ),
     ],
-    ids=["eval mode", "two calls", "clones", "compiled"],
+    ids=["eval mode", "two calls", "clones", "compiled", "a clone a task"],
 )
 def test_a_frozen_model_trains_alike_in_every_way(training, call):
     expected, net = fit(frozen().train()), frozen().train(training)
     kept = net.state_dict()
     fit(net, call)
     assert net.mate.conditioner.count == 5
-    assert_close(kept, expected.state_dict())
+    kept.pop("mate.conditioner.noted"), kept.pop("mate.conditioner.sums")  # which count calls
+    assert_close(kept, {key: expected.state_dict()[key] for key in kept})
+
+
+def test_training_through_autograd_grad_and_resuming_from_a_state_dict():
+    expected, net = fit(frozen(), optimizer=torch.optim.SGD), frozen()
+    torch.manual_seed(2)
+    for batch in [episode(2) for _ in range(6)]:
+        state, net = net.state_dict(), frozen()
+        net.load_state_dict(state)
+        loss = (in_two_calls(net, *batch) - 1).square().mean()
+        parameters = list(net.adapter_parameters())
+        for parameter, slope in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.data -= 0.01 * slope
+    assert_close(outputs(net), outputs(expected))
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_using_a_loaded_adapter_does_not_move_it(tmp_path, training):
-    fit(source := frozen()).save_adapter(tmp_path / "adapter")
+    fit(source := frozen())
+    in_two_calls(source, *episode(2)).sum().backward()  # by which its last step has counted
+    source.save_adapter(tmp_path / "adapter")
     net = load_adapter(frozen().unwrap(), episode()[0], tmp_path / "adapter").train(training)
     for _ in range(3):
         support, labels, query = episode(2)
@@ -50,7 +72,7 @@ def test_using_a_loaded_adapter_does_not_move_it(tmp_path, training):
         adapted = clone(net)  # as MAML does on a test task
         loss = in_two_calls(adapted, support, labels, query).sum()
         torch.autograd.grad(loss, list(adapted.adapter_parameters()))
-    assert_close(net.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert torch.equal(outputs(net), outputs(source))
 
 
 def test_nothing_unfreezes_a_frozen_backbone():
@@ -58,6 +80,7 @@ def test_nothing_unfreezes_a_frozen_backbone():
     before = copy.deepcopy(net.unwrap().state_dict())
     for module in (*net.requires_grad_().modules(), net.unwrap()):
         module.train()
+    net.conditioned(Task(torch.ones(24))).requires_grad_()
     assert_close(fit(net).unwrap().state_dict(), before, rtol=0, atol=0)
 
 
@@ -76,9 +99,13 @@ def test_a_forgotten_task_is_an_error_once_it_matters():
         def head(self, features):
             return 2 * features
 
+        def encode(self, batch):
+            return self(torch.stack(batch["images"]))
+
     images = episode()[2]
     net = wrap_backbone(backbone := WithHead().double(), images).eval()
     calls = (net, net.forward, net.forward_features, nn.Sequential(net))
+    calls += (lambda x: net.encode({"images": list(x)}),)
     assert torch.equal(net(images), backbone(images)) and all(c(images).any() for c in calls)
     fit(net)
     for call in (*calls, wrap_backbone(backbone, images, fusion="concat")):

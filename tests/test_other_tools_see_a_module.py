@@ -41,7 +41,7 @@ def test_the_tree_agrees_with_the_keys():
 
     net = trained()
     for module in (net, net.conditioned(Task(torch.ones(24)))):
-        assert set(walk(module)) - {"mate.conditioner.last"} == net.state_dict().keys()
+        assert set(walk(module)) == net.state_dict().keys()
 
 
 def test_the_wrapper_runs_the_public_parts():
@@ -82,9 +82,47 @@ def test_changes_that_cannot_be_followed_are_refused(build):
     net.blocks[0].bn = nn.Identity()
     with pytest.raises(RuntimeError, match=r"'blocks\.0\.bn' was a .* before wrapping"):
         outputs(net)
-    net.unwrap().stem = nn.Identity()
-    with pytest.raises(RuntimeError, match="different layers as 'stem'"):
-        outputs(net)
+
+
+def test_children_may_change_on_either_side():
+    net = trained(backbone := nn.Sequential(Net(), nn.Linear(24, 2), nn.Linear(2, 2)))
+    backbone[1] = nn.Linear(24, 3)
+    assert net.state_dict()["1.weight"].shape == (3, 24)
+    net._modules["2"] = nn.ReLU()  # as quantisation does
+    backbone.append(nn.Tanh())
+    assert net.float()(torch.ones(2, 3, 8, 8), task=Task(torch.ones(2))).shape == (2, 3)
+    assert [type(layer) for layer in backbone][2:] == [nn.ReLU, nn.Tanh]
+
+
+def test_an_average_of_a_model_whose_weights_came_after_wrapping():
+    from timm.utils import ModelEmaV2
+
+    plain, averages = Net().double(), []
+    plain(3 * episode()[0] + 1)
+    for backbone in (copy.deepcopy(plain), Net().double()):
+        torch.manual_seed(0)
+        net = wrap_backbone(backbone, episode()[0])
+        net.load_state_dict(plain.state_dict())
+        average = ModelEmaV2(net, 0.9)
+        average.update(fit(net))
+        averages.append(outputs(average.module))
+    assert_close(*averages)
+
+
+def test_specializing_tied_norms_and_pruned_convolutions():
+    backbone = Net().double()
+    backbone.blocks[0].bn.weight = backbone.bn.weight
+    prune.random_unstructured(backbone.stem, "weight", 0.5)
+    net, query, task = fit(trained(backbone)).eval(), episode()[2], Task(torch.ones(24))
+    assert_close(net.specialize(task)(query), net(query, task=task))
+
+
+def test_a_dual_norm_alone_under_functional_call():
+    model = nn.Sequential(DualBatchNorm(first := nn.BatchNorm1d(3))).eval()
+    doubled, x = {key: 2 * p for key, p in model.named_parameters()}, torch.randn(4, 3)
+    assert doubled.keys() <= model.state_dict().keys()
+    assert_close(torch.func.functional_call(model, doubled, x), 2 * model(x))
+    assert isinstance(first.weight, nn.Parameter)
 
 
 def test_update_bn_is_refused_where_it_would_leave_stale_statistics():
@@ -244,6 +282,7 @@ def test_a_conditioned_model_takes_arrays_and_hooks_and_leaves_no_task_behind():
 
 def test_an_inner_layer_gives_the_features():
     backbone = nn.Sequential(Net(), nn.ReLU(inplace=True), nn.Linear(24, 2))
+    backbone[0].register_forward_hook(lambda module, args, output: -output)
     net, (support, labels, query) = trained(backbone, select="0").eval(), episode(2)
     inner = wrap_backbone(backbone[0], support[0]).eval()
     for ours, theirs in zip(net.adapter_parameters(), inner.adapter_parameters(), strict=True):

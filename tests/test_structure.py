@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mate_plugin._torch.autograd import after_training_pass, is_functional
+from mate_plugin._torch.autograd import after_backward, fills_grads, is_functional
 
 PACKAGE = Path(__file__).parents[1] / "mate_plugin"
 TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -68,7 +68,9 @@ def test_autograd_tells_its_passes_apart():
     x, ran = torch.ones((), requires_grad=True), []
     for differentiate in (lambda y: torch.autograd.grad(y, x), torch.Tensor.backward):
         y = 2 * x
-        y.register_hook(lambda _: after_training_pass(lambda: ran.append(x.grad)))
+        y.register_hook(
+            lambda _: ran.append(fills_grads()) or after_backward(lambda: ran.append(x.grad))
+        )
         differentiate(y)
-    assert ran == [2]
+    assert ran == [False, None, True, 2]
     assert not is_functional() and torch.func.grad(lambda x: x * is_functional())(x) == 1

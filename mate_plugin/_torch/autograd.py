@@ -14,7 +14,10 @@ def is_functional() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def after_training_pass(callback: Callable[[], None]) -> None:
-    """Run `callback` when this `backward()` ends. `autograd.grad` trains nothing, and skips it."""
-    if torch.autograd._is_checkpoint_valid():
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+def fills_grads() -> bool:
+    """Whether the running pass is a plain `backward()`, and not one for some inputs alone."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

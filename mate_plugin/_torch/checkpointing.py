@@ -48,7 +48,7 @@ class Relay:
                 raise InputNeedsGradient
             scale, shift = self.films[position]
             self.copies[position] = scale.detach().requires_grad_(), shift.detach().requires_grad_()
-        if not self.taken[position]:
+        if not self.taken[position]:  # the compiler allows no write while it recomputes
             self.taken[position] = True
         return self.copies.get(position, self.films[position])
 

@@ -33,7 +33,14 @@ def copy_of(module: Module, /, **attributes: Any) -> Module:
     if "forward" in module.__dict__:  # as accelerate's hooks set it, bound to the original
         clone.__dict__.update(_own_attributes(module, {id(module): clone}))
     clone.__dict__.update(attributes)
+    if module._modules:  # containers look there
+        clone.__dict__["_modules"] = {k: attributes.get(k, v) for k, v in clone._modules.items()}
     return clone
+
+
+def with_hook(module: Module, hook: Callable) -> Module:
+    """A copy with one more forward hook, which runs last."""
+    return copy_of(module, _forward_hooks={**module._forward_hooks, -2: hook})
 
 
 def with_forward(module: Module, forward: Callable) -> Module:

@@ -19,6 +19,7 @@ class Overlay(nn.Module):
         self.__dict__.update(_base=base, _version=base._version, training=base.training)
         share_tensors(self, base)
         self._modules.update(base._modules)
+        self.__dict__["_agreed"] = dict(base._modules)
         self.register_state_dict_post_hook(_after_saving)
         self.register_load_state_dict_post_hook(_after_loading)
 
@@ -29,14 +30,21 @@ class Overlay(nn.Module):
             own = {k: v for k, v in self.__dict__.items() if k in base._parameters}
             own |= {k: v for k, v in vars(self).items() if k in vars(base).keys() - _OURS}
             own |= {name: getattr(self, name) for name in ("_parameters", "_buffers", "training")}
-            return copy_of(base, _modules={k: self._modules[k] for k in base._modules}, **own)
-        for name, child in base._modules.items():
-            if self._modules.get(name) is not child:
-                raise RuntimeError(
-                    f"The backbone and the wrapped model hold different layers as {name!r}. Make "
-                    f"such changes before wrapping, or on the wrapped model: net.{name} = …"
-                )
+            return copy_of(base, _modules={k: self._modules[k] for k in self._agreed}, **own)
+        self._agree()
         return base
+
+    def _agree(self) -> None:
+        """Pass on the children that were replaced, added or removed on either side."""
+        ours, theirs, agreed = self._modules, self._base._modules, self._agreed
+        for name in [] if self._is_clone() else [*theirs, *(k for k in agreed if k not in theirs)]:
+            now, before = ours.get(name, _GONE), agreed.get(name, _GONE)
+            child = theirs.get(name, _GONE) if now is before else now
+            for children in (ours, theirs, agreed) if child is not before else ():
+                if child is _GONE:
+                    children.pop(name, None)
+                else:
+                    children[name] = child
 
     def _is_clone(self) -> bool:
         return self._parameters is not self._base._parameters
@@ -46,50 +54,66 @@ class Overlay(nn.Module):
         self.__dict__.update({k: v for k, v in hooks.items() if k in BUILT_IN})
 
     def _additions(self) -> dict[str, nn.Module]:
-        return {
-            k: v for k, v in self._modules.items() if v is not None and k not in self._base._modules
-        }
+        return {k: v for k, v in self._modules.items() if v is not None and k not in self._agreed}
+
+    def _parts(self) -> list[nn.Module]:
+        return [self._as_base(), *self._additions().values()]
 
     def __getattr__(self, name: str) -> Any:
         if "_base" not in self.__dict__ or name.startswith("__"):
             return super().__getattr__(name)
-        if name in self._modules:
+        if name in self._modules and name not in self._agreed:
             return self._modules[name]
-        return getattr(self._as_base() if self._is_clone() else self._base, name)
+        return getattr(self._as_base(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = "_base" not in self.__dict__ or name in self.__dict__ or hasattr(type(self), name)
         if ours or self._is_clone() or not (hasattr(self._base, name) or isinstance(value, Tensor)):
             super().__setattr__(name, value)
-            return
-        setattr(self._base, name, value)
-        if name in self._base._modules:
-            self._modules[name] = value
+        else:
+            setattr(self._as_base(), name, value)
+            self._agree()
 
     def __delattr__(self, name: str) -> None:
         if self._is_clone() or name in self.__dict__ or name in self._additions():
             super().__delattr__(name)
         else:
-            delattr(self._base, name)
-            self._modules.pop(name, None)
+            delattr(self._as_base(), name)
+            self._agree()
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        if name in self._base._modules:
-            setattr(self, name, module)
-        else:
-            super().add_module(name, module)
+        super().add_module(name, module)
+        self._agree()
+
+    def named_children(self) -> Any:
+        self._agree()
+        return super().named_children()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self._agree()
+        return super().named_modules(*args, **kwargs)
 
     # The base is no child, so whatever its class overrides has to be called for it.
 
     def train(self, mode: bool = True) -> Self:
-        for module in (self._as_base(), *self._additions().values()):
+        for module in self._parts():
             module.train(mode)
         self.training = mode
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        for module in (self._as_base(), *self._additions().values()):
+        for module in self._parts():
             module.apply(fn)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for module in self._parts():
+            module.requires_grad_(requires_grad)
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        for module in self._parts():
+            module.to(*args, **kwargs)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -115,7 +139,8 @@ class Overlay(nn.Module):
         unexpected += [key for key in strays if not key.startswith(added)]
 
 
-_OURS = BUILT_IN | {"_base", "forward"}
+_OURS = BUILT_IN | {"_base", "_agreed", "forward"}
+_GONE: Any = object()
 
 
 def share_tensors(module: nn.Module, source: nn.Module) -> None:

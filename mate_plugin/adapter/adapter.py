@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .._torch.precision import FullPrecision, run_eagerly
 from ..embedding import Attention, MATEEmbedder
 from ..film import FiLMInjector, FiLMValues
+from ..film.families import require_values
 from ..film.probe import Patterns
 from ..presets import PresetName, preset_called
 from ..svm import Solver
 from ..task import Task
-from .conditioner import Conditioner
+from .conditioner import PENDING, Conditioner
 from .interface import Interface, Select
 
 
@@ -40,12 +41,13 @@ class Adapter(FullPrecision):
         super().__init__()
         if options.fusion not in ("film", "concat"):
             raise ValueError(f'fusion must be "film" or "concat", got {options.fusion!r}.')
-        self.options, self.backbone_sample = options, sample_of(backbone)
+        self.options = options
         self.embedder = MATEEmbedder(
             options.attention, C=options.C, epsilon=options.epsilon, solver=options.solver
         )
         run = Interface.on_example(options.method, example, options.example_kwargs or {})
         self.interface = Interface.of(backbone, example, options.method, options.select, run)
+        self.wrapped_weights = bit_sums(backbone)
         self.conditioner: Conditioner | None = None
         self.film: FiLMInjector | None = None
         if options.fusion == "film":
@@ -70,6 +72,7 @@ class Adapter(FullPrecision):
         """What the generators make of a task's embedding, plus the values that it carries."""
         assert self.film is not None and self.conditioner is not None
         generators = self.film.generators
+        require_values(generators.anchor, "The adapter")
         task = task.to(generators.anchor.device)
         values = generators(self.conditioner(self.checked(task.embedding), generators.anchor))
         values = values if task.film is None else values + task.film
@@ -89,6 +92,8 @@ class Adapter(FullPrecision):
                 f"wrapped for {self.interface.feature_dim} features. Use images of the example's "
                 "size, or wrap with a select= that pools the features."
             )
+        if not torch.compiler.is_compiling() and embedding.is_inference():
+            embedding = embedding.clone()  # which a backward pass may then keep
         return torch.atleast_2d(embedding)
 
     def changes_the_answer(self) -> bool:
@@ -105,20 +110,21 @@ class Adapter(FullPrecision):
         if not any(key.startswith(prefix) for key in state):
             state.update(own)
             return
-        is_format_1 = any(key.startswith(prefix) and ".second." in key for key in state)
-        needed = [key for key in own if not key.endswith("num_batches_tracked")]
-        if is_format_1:
-            renamed = (
-                k.replace(".difference.", ".second.").removesuffix("_offset") for k in needed
+        optional = ("num_batches_tracked", *(f"conditioner.{name}" for name in PENDING))
+        needed = [key for key in own if not key.endswith(optional)]
+        if any(key.startswith(prefix) and ".second." in key for key in state):  # format 1
+            old = (
+                key.replace(".difference.", ".second.").removesuffix("_offset") for key in needed
             )
-            needed = [key for key in renamed if not key.endswith(".tracked")]
+            needed = [key for key in old if not key.endswith(".tracked")]
+            own = {key: value for key, value in own.items() if ".difference." not in key}
         if missing := [key for key in needed if key not in state]:
             raise RuntimeError(
                 f"The checkpoint holds part of an adapter: {len(missing)} keys are missing, first "
                 f"{missing[0]!r}. Wrap with the options it was trained with, and do not filter its "
                 f"keys; or drop every key under {prefix!r} to load the backbone alone."
             )
-        state.update({key: own[key] for key in own.keys() - state.keys() if not is_format_1})
+        state.update({key: torch.zeros_like(own[key]) for key in own.keys() - state.keys()})
 
     def summary(self, backbone: nn.Module) -> str:
         rows = [("layer", "class", "channels", "second norm")]
@@ -137,12 +143,16 @@ class Adapter(FullPrecision):
         return "\n".join(lines)
 
 
-def sample_of(backbone: nn.Module) -> dict[str, Tensor]:
-    """16 evenly spaced entries of each tensor: unlike a hash, they survive a change of dtype."""
+def bit_sums(backbone: nn.Module) -> dict[str, int]:
+    """A number for each tensor that changes when any of its entries does."""
     return {
-        key: value.flatten()[:: 1 + value.numel() // 16].float().cpu().clone()
-        for key, value in backbone.state_dict().items()
-        if isinstance(value, Tensor)
-        and not nn.parameter.is_lazy(value)
-        and value.is_floating_point()
+        key: int(value.reshape(-1).view(torch.int16).sum())
+        for key, value in floating_state(backbone).items()
+    }
+
+
+def floating_state(backbone: nn.Module) -> dict[str, Tensor]:
+    tensors = {k: v for k, v in backbone.state_dict().items() if isinstance(v, Tensor)}
+    return {
+        k: v for k, v in tensors.items() if not nn.parameter.is_lazy(v) and v.is_floating_point()
     }

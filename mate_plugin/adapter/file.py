@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..files import atomic_write
-from .adapter import Adapter, sample_of
+from .adapter import Adapter, bit_sums, floating_state
 
 FORMAT_VERSION = 2
 NAME_IN_A_FOLDER = "mate_adapter.safetensors"
@@ -19,12 +19,9 @@ _SAMPLE, _BACKBONE = "backbone_sample.", "backbone."
 def save(path: Path, adapter: Adapter, backbone: nn.Module, with_backbone: bool | None) -> None:
     import safetensors.torch
 
-    sample, before = sample_of(backbone), adapter.backbone_sample
-    tensors = adapter.state_dict() | {_SAMPLE + key: value for key, value in sample.items()}
+    tensors = adapter.state_dict() | {_SAMPLE + k: v for k, v in _sample(backbone).items()}
     if with_backbone is None:
-        with_backbone = any(
-            k not in before or not torch.equal(v, before[k]) for k, v in sample.items()
-        )
+        with_backbone = bit_sums(backbone) != adapter.wrapped_weights
     if with_backbone:
         tensors |= backbone.state_dict(prefix=_BACKBONE)
     tensors = {k: v.cpu().contiguous().clone() for k, v in tensors.items() if isinstance(v, Tensor)}
@@ -85,15 +82,21 @@ def restore(
     )
     if weights:
         backbone.load_state_dict(_updated(backbone.state_dict(), weights))
-        adapter.backbone_sample = {}  # so that saving again keeps them
+        adapter.wrapped_weights = {}  # so that saving again keeps them
     elif check_weights:
         _refuse(
             "other weights. Load the backbone's checkpoint first, or pass check_weights=False",
-            [k for k, v in sample_of(backbone).items() if k in sample and not _close(v, sample[k])],
+            [k for k, v in _sample(backbone).items() if k in sample and not _close(v, sample[k])],
         )
-    adapter.load_state_dict(
-        {k: v for k, v in tensors.items() if not k.startswith((_SAMPLE, _BACKBONE))}
-    )
+    own = {k: v for k, v in tensors.items() if not k.startswith((_SAMPLE, _BACKBONE))}
+    adapter.fill_in(own, "")
+    adapter.load_state_dict(own)
+
+
+def _sample(backbone: nn.Module) -> dict[str, Tensor]:
+    """16 evenly spaced entries of each tensor: unlike a hash, they survive a change of dtype."""
+    state = floating_state(backbone).items()
+    return {key: value.flatten()[:: 1 + value.numel() // 16].float().cpu() for key, value in state}
 
 
 def _updated(state: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:

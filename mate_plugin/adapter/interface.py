@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.copies import CopiedTree, copy_of, layer_at
+from .._torch.copies import CopiedTree, layer_at, with_hook
 from .._torch.probing import leaving_no_trace
 from .._torch.trees import map_tensors, named_tensors
 from ..film.probe import Run
@@ -68,13 +68,18 @@ class Interface:
         """What `run` returns, or what the selected layer does on the way."""
         if self.layer is None:
             return run(backbone, images)
-        layer, outputs = layer_at(backbone, self.layer), []
+        outputs, with_gradients = [], torch.is_grad_enabled()
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            outputs.append(layer.forward(*args, **kwargs))
-            return map_tensors(torch.clone, outputs[-1])  # what follows may work in place
+        def keep(layer: nn.Module, args: tuple, output: Any) -> Any:
+            if with_gradients and not torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"select={self.layer!r} ran without gradients. If it is checkpointed, pass "
+                    "use_reentrant=False, or select a layer around the checkpoint."
+                )
+            outputs.append(output)
+            return map_tensors(torch.clone, output)  # what follows may work in place
 
-        tree = CopiedTree(backbone, {self.layer: copy_of(layer, forward=forward)})
+        tree = CopiedTree(backbone, {self.layer: with_hook(layer_at(backbone, self.layer), keep)})
         run(tree.root, images)
         tree.write_back()
         if len(outputs) != 1:

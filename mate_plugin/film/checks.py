@@ -12,7 +12,7 @@ from .._torch.overlay import Overlay
 from .._torch.probing import is_compiled, leaving_no_trace
 from .._torch.trees import tensors_in
 from .dual import DualBatchNorm
-from .families import looks_like_norm
+from .families import looks_like_norm, require_values
 from .probe import Run
 from .site import Site
 
@@ -28,6 +28,15 @@ def refuse_unsupported(backbone: nn.Module) -> None:
     if not isinstance(backbone, nn.Module):
         raise TypeError(f"The backbone must be an nn.Module, got {type(backbone).__name__}.")
     problems = []
+    for parameter in backbone.parameters():
+        require_values(parameter, "The backbone")
+    if type(backbone).state_dict is not nn.Module.state_dict and (
+        invented := backbone.state_dict().keys() - nn.Module.state_dict(backbone).keys()
+    ):
+        problems.append(
+            f"The backbone's own state_dict() makes keys such as {min(invented)!r}, which the "
+            "wrapped model would lose. Wrap a module inside it, or hold it in an nn.Sequential."
+        )
     for path, module in backbone.named_modules():
         where = repr(path) if path else "The backbone"
         if isinstance(module, Overlay | DualBatchNorm):

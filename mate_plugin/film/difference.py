@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from .._torch.copies import BatchNorm, copy_of, own_tensor
 from .._torch.precision import at_least_float32
-from .families import is_from_a_library
+from .families import is_from_a_library, require_values
 
 
 class Difference(nn.Module):
     """An offset for each of a norm's parameters, and other statistics, which count once `tracked`.
 
+    The statistics are stored times `tracked`, so that an average of two models is right as well.
     A `fresh` second norm owes nothing to the first: its offsets are from zero.
     """
 
@@ -49,10 +50,12 @@ class Difference(nn.Module):
                 "its second norm. Refresh both by running episodes in training mode, under no_grad."
             )
         changes: dict[str, Any] = {name: self._offset(first, name) for name in self.offsets}
-        tracked: Any = self.tracked > 0 if self.statistics else None
         for name in self.statistics:
-            theirs = self._tensor(first, name)
-            changes[name] = _like(first, theirs, torch.where(tracked, getattr(self, name), theirs))
+            theirs, ours = self._tensor(first, name), getattr(self, name)
+            if ours.is_floating_point():
+                changes[name] = _like(first, theirs, ours.addcmul(theirs, 1 - self.tracked))
+            else:
+                changes[name] = torch.where(ours > 0, ours, theirs)
         for name, child in self.named_children():
             changes[name] = child.added_to(getattr(first, name))  # type: ignore[operator]
         return copy_of(first, training=training, **changes)
@@ -61,9 +64,9 @@ class Difference(nn.Module):
         """After a call. They go on following the first's until the second's input `differs`."""
         if second.training and self.statistics:
             with torch.no_grad():
+                self.tracked.add_(differs).clamp_(max=1).ceil_()
                 for name in self.statistics:
-                    getattr(self, name).copy_(getattr(second, name))
-                self.tracked.add_(differs).clamp_(max=1)
+                    getattr(self, name).copy_(getattr(second, name) * (self.tracked > 0))
         for name, child in self.named_children():
             child.keep_statistics(getattr(second, name), differs)  # type: ignore[operator]
 
@@ -75,7 +78,7 @@ class Difference(nn.Module):
             if as_new and name in _NEW:
                 ours.fill_(_NEW[name])
             else:
-                ours.copy_(getattr(first, name) if self.fresh or name in self.statistics else 0)
+                ours.copy_(getattr(first, name) if self.fresh else 0)
         if self.statistics:
             self.tracked.fill_(self.fresh)
         for name, child in self.named_children():
@@ -90,13 +93,15 @@ class Difference(nn.Module):
         for key, value in self.state_dict(keep_vars=True).items():
             name = key.removesuffix("_offset")
             if key.rpartition(".")[2] == "tracked":
-                value = torch.ones_like(value) if is_format_1 else value * is_trained
+                value = torch.ones_like(value) if is_format_1 else value
             elif (old := state.pop(f"{prefix}second.{name}", None)) is not None:
                 is_offset = name != key and not self.fresh
                 value = old.to(value) - (first[name].to(value) if is_offset else 0)
             elif is_format_1 and not key.endswith("num_batches_tracked"):
                 continue
-            state[f"{prefix}difference.{key}"] = value
+            state[f"{prefix}difference.{key}"] = (
+                value if is_format_1 or is_trained else torch.zeros_like(value)
+            )
 
     def _offset(self, first: nn.Module, name: str) -> Tensor:
         offset, mask = getattr(self, f"{name}_offset"), own_tensor(first, f"{name}_mask")
@@ -119,6 +124,7 @@ class Difference(nn.Module):
                 "second norm cannot follow it. Make such changes before wrapping or on the result "
                 f"of specialize, or wrap with exclude=[{self.path!r}]."
             )
+        require_values(tensor, repr(self.path))
         return tensor
 
 

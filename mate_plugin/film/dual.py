@@ -89,6 +89,21 @@ class DualBatchNorm(nn.Module):
         if name == "first" and module is not None:  # SyncBatchNorm conversion replaces it too
             share_tensors(self, module)
 
+    def named_modules(self, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
+        """The first goes by this module's name, as its keys do."""
+        hidden = f"{prefix}.first".lstrip(".")
+        for name, module in super().named_modules(memo, prefix, *args, **kwargs):
+            is_inside = f"{name}.".startswith(f"{hidden}.")
+            yield (prefix + name.removeprefix(hidden)).lstrip(".") if is_inside else name, module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "first":
+            self.add_module(name, value)
+        elif name in ("momentum", "eps", "track_running_stats"):
+            setattr(self.first, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)

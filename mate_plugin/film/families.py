@@ -24,6 +24,14 @@ def looks_like_norm(module: nn.Module) -> bool:
     return isinstance(weight, Tensor) and weight.ndim > 0 and weight.numel() == max(weight.shape)
 
 
+def require_values(tensor: Tensor, who: str) -> None:
+    if tensor.is_meta:
+        raise RuntimeError(
+            f"{who} has a tensor on the meta device, as after offloading. Keep the norms and the "
+            "adapter in memory: load or move them before wrapping, or call to_empty and then load."
+        )
+
+
 def is_from_a_library(norm: nn.Module) -> bool:
     """Whether its `forward` is one that always reads its own `weight` and `bias`."""
     library = type(norm).forward.__module__.partition(".")[0]

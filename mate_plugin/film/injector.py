@@ -125,7 +125,10 @@ class FiLMInjector(FullPrecision):
                     f"permanent, or wrap with exclude=[{site.path!r}]. An activation may move into "
                     "a child named `act`, after one named `drop`."
                 )
-        plain = copy.deepcopy(backbone).eval()
+        attributes = (value for module in backbone.modules() for value in vars(module).values())
+        # deepcopy refuses tensors that are in a graph, as a pruned layer's weight is.
+        computed = {id(v): v.detach().clone() for v in attributes if getattr(v, "grad_fn", None)}
+        plain = copy.deepcopy(backbone, computed).eval()
         with torch.no_grad():
             films = self._values(condition, [None]).by_layer()
             for key, site, film in zip(self.keys, self.sites, films, strict=True):
@@ -199,15 +202,14 @@ class FiLMInjector(FullPrecision):
 
 def _absorb(norm: Any, dual: DualBatchNorm | None, site: Site, film: LayerValues) -> None:
     """Change `norm` in place into its second, with FiLM."""
-    state = norm.state_dict(keep_vars=True)
-    if dual is not None:
-        second = dual.difference.added_to(norm)
-        for key, tensor in state.items():
-            tensor.copy_(attrgetter(key)(second))
-    for name, (value,) in film.fold(norm, site).items():
-        if name in state:
-            state[name].copy_(value)
-        else:
-            setattr(norm, name, nn.Parameter(value))
+    second = norm if dual is None else dual.difference.added_to(norm)
+    old = norm.state_dict(keep_vars=True)
+    new = {key: attrgetter(key)(second) for key in old}
+    for key, value in (new | {k: v[0] for k, v in film.fold(second, site).items()}).items():
+        like = old[key] if key in old else nn.Parameter(value)
+        value = value.to(like.dtype, copy=True)  # a new tensor, since norms may share theirs
+        value = nn.Parameter(value, like.requires_grad) if isinstance(like, nn.Parameter) else value
+        path, _, name = key.rpartition(".")
+        setattr(norm.get_submodule(path), name, value)
     for flag in {"affine", "elementwise_affine"} & vars(norm).keys():
         setattr(norm, flag, True)

@@ -76,6 +76,14 @@ def own_size(path: str | os.PathLike[str] | None) -> int | None:
         return _Reader(path).own_size()
 
 
+def would_join(path: str, folder: Path) -> bool:
+    """Whether a new `folder` would be read as a part of the data set at `path`."""
+    with _explaining_os_errors():
+        data_set = recognise(_locate(path))
+    places = data_set.sources if data_set.says_its_splits else [data_set.location]
+    return any(folder.resolve().is_relative_to(Path(str(place)).resolve()) for place in places)
+
+
 @contextmanager
 def _explaining_os_errors() -> Iterator[None]:
     try:

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -155,18 +155,29 @@ def _deep_values(image: "Picture", file: Node) -> np.ndarray | None:
         if not np.isfinite(values).all():
             raise ValueError("some of its pixels are NaN or infinite")
         return values
-    if image.format not in ("PNG", "TIFF") or ";16" not in str(getattr(image, "tile", "")):
+    if (colours := _deep_colours(image, file)) is None or colours.dtype.itemsize == 1:
         return None
-    import imagecodecs  # Pillow keeps only the upper 8 bits of a colour image
+    if colours.shape[:2] != (image.height, image.width):  # stored plane by plane
+        colours = np.moveaxis(colours, 0, -1)
+    if image.mode == "CMYK" or (image.mode.endswith("A") and np.ptp(colours[..., -1])):
+        return None  # a drawing, which fills its range
+    return colours[..., :3] if colours.shape[2] >= 3 else colours[..., 0]
+
+
+def _deep_colours(image: Any, file: Node) -> np.ndarray | None:
+    """Of a colour image, Pillow keeps only the upper 8 bits."""
+    layout = str(getattr(image, "tile", ""))
+    if not any(sign in layout for sign in (";16", "'jpeg2k'", "('RGB', 65535)")):
+        return None
+    import imagecodecs
 
     with file.open("rb") as stream:
-        decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode
-        values = decode(stream.read())
-    if values.shape[:2] != (image.height, image.width):  # stored plane by plane
-        values = np.moveaxis(values, 0, -1)
-    if values.shape[2] != 3 and (values[..., -1].min() < 2**16 - 1 or image.mode == "CMYK"):
-        return None  # a drawing, which fills its range
-    return values[..., :3] if values.shape[2] >= 3 else values[..., 0]
+        content = stream.read()
+    if image.format == "PPM" and "ppm_plain" not in layout:
+        values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
+        return values.reshape(image.height, image.width, 3)
+    codec = {"PNG": "png", "TIFF": "tiff", "JPEG2000": "jpeg2k"}.get(image.format)
+    return getattr(imagecodecs, f"{codec}_decode")(content) if codec else None
 
 
 def _on_a_background(image: "Picture") -> "Picture":

@@ -12,7 +12,7 @@ import torch
 
 from .. import timm_models
 from ..data import DataError, Episodes
-from ..data.load import DEFAULT_SIZE, own_size
+from ..data.load import DEFAULT_SIZE, own_size, would_join
 from ..data.prints import ClassPrints
 from ..memory import within_free_memory
 from ..network import BackboneWithHead, plain_network, preprocess_for, wrap_for_final_stage
@@ -71,6 +71,8 @@ def _plan(
         options["init"] = _absolute(options["init"])
     if not (resume and folder.is_run()):
         settings = Settings.for_device(device, **options)
+        if any(would_join(path, folder.path) for path in settings.data):
+            raise ValueError(f"{folder.path} would be read as data. Put --out outside the data.")
         settings = settings.resolved(settings.image_size or _default_size(settings))
         return settings, settings.stages()
     stored, stages = folder.plan()
