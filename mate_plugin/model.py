@@ -16,8 +16,10 @@ from ._torch.overlay import Overlay, is_replica
 from ._torch.trees import leaves_in, tensors_in
 from .adapter import Adapter, file
 from .adapter.interface import call_method, merge_task_axis, split_task_axis, take_rows
+from .augment import Augment
 from .conditioned import ConditionedModel
 from .film import FiLMValues
+from .refine import CHUNK_SIZE, Refining
 from .support import Labels
 from .task import Task
 
@@ -174,6 +176,41 @@ class MATEModel(Overlay):
         embedding = self.mate.embedder(support_features, support_labels)
         self.mate.checked(embedding)
         return Task(embedding)
+
+    def refine(
+        self,
+        task: Task,
+        support_images: Tensor,
+        support_labels: Labels,
+        *args: Any,
+        steps: int | None = None,
+        augment: Augment = "auto",
+        chunk_size: int = CHUNK_SIZE,
+        progress: bool = False,
+        **kwargs: Any,
+    ) -> Task:
+        """A new task whose FiLM values widen the SVM's margin on this support set.
+
+        This is our extension, and not in the paper. It needs no trained adapter, changes nothing in
+        the model, and gives the same task for the same inputs. It runs the backbone as in eval
+        mode, so use the result in eval mode too. Other arguments go to the backbone.
+
+        Args:
+            task: From `embed_task`, on the same support set or batch of them.
+            support_images: (n, …) or (T, n, …).
+            support_labels: (n,) or (T, n).
+            steps: The default is 16, and more for a support set of several chunks.
+            augment: A function of a batch of one image, or `None`. `"auto"` shifts, zooms, turns
+                and mirrors (C, H, W) images, and leaves other inputs as they are.
+            chunk_size: The most images in one step, which bounds the memory.
+            progress: Count the steps on stderr.
+
+        Raises:
+            ValueError: The task, images and labels do not match, or a step is not finite.
+        """
+        inputs = (support_images, *args), kwargs
+        options = Refining(steps, augment, chunk_size, progress)
+        return options.refined(self.mate, self.unwrap(), task, inputs, support_labels)
 
     def select_features(
         self, images: Tensor, *args: Any, task: Task | None, **kwargs: Any

@@ -22,7 +22,7 @@ class Task:
     Attributes:
         embedding: (d,) for one task, or (T, d).
         index: After `task[index]`, the task that each row of a batch belongs to.
-        film: FiLM values of the task's own, which are added to the generators'.
+        film: After `refine`, FiLM values of the task's own, which are added to the generators'.
 
     Examples:
         >>> tasks = Task(torch.randn(2, 64))
@@ -42,7 +42,7 @@ class Task:
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Task:
         """One task for an integer, several for a slice, and a task a row for a list or tensor."""
         if isinstance(index, int | slice) and self.index is None:
-            return self._picked(index)
+            return self.picked(index)
         if not isinstance(index, int | slice):
             index = torch.as_tensor(index)
             if index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
@@ -55,11 +55,12 @@ class Task:
             torch.arange(len(self), device=embedding.device) if self.index is None else self.index
         )
         rows = rows[index.to(rows.device) if isinstance(index, Tensor) else index]
-        return self._picked(rows) if rows.ndim == 0 else Task(embedding, rows, self.film)
+        return self.picked(rows) if rows.ndim == 0 else Task(embedding, rows, self.film)
 
-    def _picked(self, tasks: int | slice | Tensor) -> Task:
+    def picked(self, tasks: int | slice | Tensor) -> Task:
+        """These of the tasks that it holds, whatever its `index`."""
         embedding = torch.atleast_2d(self.embedding)[tasks]
-        rows: Any = tasks if isinstance(tasks, slice) else (tasks, None)
+        rows: Any = tasks if embedding.ndim == 2 else (tasks, None)
         return Task(embedding, None, self.film and self.film[rows])
 
     def detach(self) -> Task:

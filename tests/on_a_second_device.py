@@ -77,6 +77,21 @@ def test_tasks_and_features_may_be_on_the_cpu(has_float64, tmp_path):
             assert_close(fitted(found[0]).cpu(), logits, atol=1e-4, rtol=1e-4)
 
 
+@LIKE_CUDA_AND_MPS
+@pytest.mark.parametrize("chunk_size", [4, 32])
+def test_refinement_equals_the_cpus(chunk_size, has_float64, monkeypatch):
+    monkeypatch.setattr("mate_plugin._torch.precision.has_fast_bfloat16", lambda device: False)
+    backbone, (support, labels, _), results = Net().eval(), episode(dtype=torch.float32), []
+    with second_device(has_float64):
+        for device in ("cpu", DEVICE):
+            images = support.to(device)
+            net = wrap_backbone(copy.deepcopy(backbone).to(device), images)
+            task = net.embed_task(images, labels)
+            task = net.refine(task, images, labels, steps=3, chunk_size=chunk_size)
+            results.append(task.film.tensor.cpu())
+    assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("tasks", "way", "shot"),
     [(1, 5, 1), (8, 5, 5), (4, 20, 1), (4, 20, 5), (1, 20, 20), (1, 50, 5)],

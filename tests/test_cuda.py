@@ -47,6 +47,17 @@ def test_an_episode_equals_the_oracle(way):
     assert_close((found, gradients(net)), (expected, gradients(oracle)), check_device=False)
 
 
+@pytest.mark.parametrize("chunk_size", [4, 32])
+def test_refinement_equals_the_cpus(chunk_size):
+    net, (support, labels, _), results = trained().eval(), episode(), []
+    for device in ("cpu", "cuda"):
+        net, images, state = net.to(device), support.to(device), torch.cuda.get_rng_state()
+        task = net.refine(net.embed_task(images, labels), images, labels, chunk_size=chunk_size)
+        assert torch.equal(torch.cuda.get_rng_state(), state)
+        results.append(task.film.tensor)
+    assert_close(*results, check_device=False, atol=1e-2, rtol=0)
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_training(data, tmp_path, precision):
     main(f"train --data {data} --out {tmp_path} --steps 30 --precision {precision}".split())

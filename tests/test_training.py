@@ -11,6 +11,7 @@ import torch
 from commands import train
 from torch.testing import assert_close
 
+from mate_plugin import wrap_backbone
 from mate_plugin.reference import (
     Batch,
     Conv4,
@@ -93,6 +94,25 @@ def test_compare_pairs_the_same_episodes(run, capsys):
     assert "+0.00 ± 0.00" in same and "± 0.00" not in baseline and "± 0.00" not in other
     results = json.loads((run / "results.json").read_text())["results"]
     assert len(results) == 3 and f"{results[1]['accuracy']:.2f}" in baseline
+
+
+@pytest.mark.parametrize("stage", ["", ":baseline"])
+def test_a_refined_score_equals_refining_each_episode(run, stage):
+    protocol, cpu = Protocol(shot=2, episodes=3), torch.device("cpu")
+    names = (f"{run}{stage}{more}" for more in (":refined", ":refined:other-task", ""))
+    models = [TrainedRun(name, cpu) for name in names]
+    source, rows = models[0].episodes(protocol)
+    found = [model.score(protocol, source, rows) for model in models]
+    support, labels, query, answers = Batch.of(source.preprocess(source.images[rows]), 2)
+    network = models[0].network
+    net = wrap_backbone(network.net, support[0]) if stage else network.net
+    tasks = net.refine(net.embed_task(support, labels), support, labels)
+    for task, scores in zip((tasks, tasks[[2, 0, 1]]), found, strict=False):
+        logits = network.logits(net(query, task=task), net(support, task=task), labels)
+        assert scores == pytest.approx(100 * (logits.argmax(2) == answers).double().mean(1).numpy())
+    assert not np.array_equal(found[0], found[2])
+    saved = json.loads((run / "results.json").read_text())["results"]
+    assert [row["refined"] for row in saved[-3:]] == [True, True, False]
 
 
 def test_plots_and_tensorboard(run):

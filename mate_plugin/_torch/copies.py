@@ -57,6 +57,31 @@ def with_forward(module: Module, forward: Callable) -> Module:
     return clone
 
 
+def at_rest(root: Module) -> Module:
+    """A copy of the whole tree, in eval mode, whose calls reach no gradient or buffer of `root`."""
+    twins: dict[int, Any] = {id(module): _shallow_copy(module) for module in root.modules()}
+    for module in root.modules():
+        twins[id(module)].__dict__.update(
+            _own_attributes(module, twins),
+            training=False,
+            _modules={name: twins.get(id(child)) for name, child in module._modules.items()},
+            _parameters={name: _detached(value) for name, value in module._parameters.items()},
+            _buffers={
+                k: v if v is None else v.detach().clone() for k, v in module._buffers.items()
+            },
+        )
+    return twins[id(root)]
+
+
+def _detached(value: Any) -> Any:
+    """With its attributes, such as MAML's fast weights."""
+    if not isinstance(value, Tensor):
+        return value
+    twin = value.clone().detach() if value.is_inference() else value.detach()
+    vars(twin).update({name: _detached(part) for name, part in vars(value).items()})
+    return twin
+
+
 def layer_at(root: nn.Module, path: str) -> nn.Module:
     layer: Any = root
     for name in path.split(".") if path else ():

@@ -38,6 +38,18 @@ def _has_float64(device: torch.device) -> bool:
         return False
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def fast_precision(images: Tensor, wanted: bool) -> torch.autocast:
+    """bfloat16 for float32 `images` where the hardware has it. Otherwise no autocast at all."""
+    enabled = wanted and images.dtype == torch.float32 and has_fast_bfloat16(images.device)
+    return torch.autocast(images.device.type, torch.bfloat16 if enabled else None, enabled)
+
+
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 

@@ -135,6 +135,17 @@ class FiLMInjector(FullPrecision):
                 _absorb(layer_at(plain, site.path), self._dual(key), site, film)
         return plain
 
+    def output_sizes(self, backbone: nn.Module) -> list[Tensor]:
+        """About how large each channel of each norm's output is: the size of its weight."""
+        sizes = []
+        for key, site in zip(self.keys, self.sites, strict=True):
+            norm, dual = layer_at(backbone, site.path), self._dual(key)
+            weight = getattr(dual.difference.added_to(norm) if dual else norm, "weight", None)
+            size = self.generators.anchor.new_ones(()) if weight is None else weight.detach().abs()
+            per_channel = size.numel() == site.channels
+            sizes.append(size.flatten() if per_channel else size.mean().expand(site.channels))
+        return sizes
+
     def is_trained(self) -> Tensor:
         """Whether any condition can change the backbone's output."""
         tracked = [b for name, b in self.norms.named_buffers() if name.endswith(".tracked")]

@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _train_options(command("train", _train, "Train a baseline, and then its MATE stage."))
 
-    models = "RUN, RUN:baseline or RUN:other-task"
+    models = "a run's folder, with any of :baseline, :refined and :other-task after it"
     for name, count, summary in (
         ("evaluate", 1, "Score a run on seeded episodes."),
         ("compare", "+", "Score runs on the same episodes, each against the first."),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import MATEModel
+from .. import MATEModel, Task, wrap_backbone
 from .data import Batch, Episodes
 from .network import BackboneWithHead
 
@@ -87,10 +87,47 @@ def score(
         if network.sees_the_task:
             net, first = cast(MATEModel, network.net), Batch.of(features, n_shot)
             task = net.embed_features(first.support_images, first.support_labels)
-            parts = episodes.images[some_rows.flatten(1)].split(in_a_call, 1)
-            features = torch.cat([net(episodes.preprocess(part), task=task) for part in parts], 1)
-            features = features.unflatten(1, rows.shape[1:])
-        support, labels, query, answers = Batch.of(features, n_shot)
-        accuracies.append((network.logits(query, support, labels).argmax(2) == answers).sum(1))
+            features = _conditioned(net, task, episodes, some_rows, most_images)
+        accuracies.append(_hits(network, features, n_shot))
         advance(len(some_rows))
-    return 100 * (torch.cat(accuracies).cpu().numpy() / rows[0, n_shot:].numel())
+    return _percent(accuracies, rows, n_shot)
+
+
+@torch.no_grad()
+def score_refined(
+    network: BackboneWithHead,
+    episodes: Episodes,
+    rows: Tensor,
+    other_task: bool = False,
+    advance: Callable[[int], object] = lambda count: None,
+) -> np.ndarray:
+    """As `score`, with each episode's task refined. A plain backbone is wrapped for that."""
+    net, n_shot, accuracies = network.eval().net, episodes.n_shot, []
+    for own, conditioning in zip(rows, rows.roll(int(other_task), 0), strict=True):
+        support, labels, *_ = Batch.of(
+            episodes.preprocess(episodes.images[conditioning[None]]), n_shot
+        )
+        net = net if isinstance(net, MATEModel) else wrap_backbone(net, support[0])
+        task = net.embed_task(support, labels, chunk_size=_images_in_a_call(episodes, None))
+        task = Task(0 * task.embedding) if network.variant.blind else task
+        features = _conditioned(net, net.refine(task, support, labels), episodes, own[None], None)
+        accuracies.append(_hits(network, features, n_shot))
+        advance(1)
+    return _percent(accuracies, rows, n_shot)
+
+
+def _conditioned(
+    net: MATEModel, task: Task, episodes: Episodes, rows: Tensor, most_images: int | None
+) -> Tensor:
+    parts = episodes.images[rows.flatten(1)].split(_images_in_a_call(episodes, most_images), 1)
+    features = torch.cat([net(episodes.preprocess(part), task=task) for part in parts], 1)
+    return features.unflatten(1, rows.shape[1:])
+
+
+def _hits(network: BackboneWithHead, features: Tensor, n_shot: int) -> Tensor:
+    support, labels, query, answers = Batch.of(features, n_shot)
+    return (network.logits(query, support, labels).argmax(2) == answers).sum(1)
+
+
+def _percent(hits: list[Tensor], rows: Tensor, n_shot: int) -> np.ndarray:
+    return 100 * (torch.cat(hits).cpu().numpy() / rows[0, n_shot:].numel())

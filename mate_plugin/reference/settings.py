@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._torch.precision import has_fast_bfloat16
 from ..heads import Head, MetaOptNetHead, ProtoNetHead, R2D2Head
 from . import timm_models
 from .data.load import LARGEST_KEPT_SIZE
@@ -135,7 +136,7 @@ class Settings:
     def for_device(cls, device: torch.device, **options: Any) -> "Settings":
         """With bfloat16 as the default where it is faster and accuracy is shown to hold."""
         settings = cls(**options)
-        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        native = device.type == "cpu" and has_fast_bfloat16(device)
         only_adapter = settings.pretrained and settings.frozen and not settings.baseline_steps
         shown = settings.backbone == "conv4" or only_adapter
         if native and shown and settings.recipe == "fast" and "precision" not in options:

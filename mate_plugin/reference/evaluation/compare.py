@@ -11,12 +11,12 @@ import torch
 from ..data import DataError, Episodes, Split
 from ..data.prints import ClassPrints
 from ..network import plain_network, preprocess_for, wrap_for_final_stage
-from ..scoring import interval, score
+from ..scoring import interval, score, score_refined
 from ..training import checkpoints, history
 from ..training.folder import RunFolder
 from ..training.splits import blaming, load_splits
 
-_SUFFIXES = ("baseline", "final", "other-task")
+_SUFFIXES = ("baseline", "final", "refined", "other-task")
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,17 @@ class Protocol:
 
 
 class TrainedRun:
-    """The best checkpoint of `RUN`, or of `RUN:baseline`, or `RUN:other-task` as a control."""
+    """The best checkpoint of `RUN`, with any of `:baseline`, `:refined` and `:other-task`."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        path, _, suffix = name.rpartition(":")
-        if suffix not in _SUFFIXES or Path(name).exists():
-            path, suffix = name, ""
+        path, suffixes = name, []
+        while not Path(path).exists() and path.endswith(tuple(f":{s}" for s in _SUFFIXES)):
+            path, suffix = path.rsplit(":", 1)
+            suffixes.append(suffix)
         self.name, self.folder, self.device = name, RunFolder(path), device
         self.settings, stages = self.folder.plan()
-        self.stage = suffix if suffix in ("baseline", "final") else stages[-1].name
-        self.other_task = suffix == "other-task"
+        self.stage = next((s for s in suffixes if s in ("baseline", "final")), stages[-1].name)
+        self.other_task, self.refined = "other-task" in suffixes, "refined" in suffixes
         best = self.folder.checkpoint(self.stage, "best")
         if not best.exists():
             raise ValueError(
@@ -103,8 +104,10 @@ class TrainedRun:
         with tqdm(
             desc=self.name, total=len(rows), unit="episode", disable=None, leave=False
         ) as bar:
-            accuracies = score(self.network, source, rows, self.other_task, bar.update)
+            scoring = score_refined if self.refined else score
+            accuracies = scoring(self.network, source, rows, self.other_task, bar.update)
         key = asdict(protocol) | {"data": list(protocol.data or self.settings.data)}
+        key |= {"refined": self.refined}
         mean, half_width = interval(accuracies)
         result = {"checkpoint_step": self.step, "accuracy": mean, "interval_95": half_width}
         try:

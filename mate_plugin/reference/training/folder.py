@@ -157,7 +157,7 @@ class RunFolder:
         path = self.path / "results.json"
         with FileLock(self.path / ".results.lock"):
             results = _read_json(path)["results"] if path.exists() else []
-            results = [old for old in results if not key.items() <= old.items()]
+            results = [old for old in results if any(old.get(k, False) != key[k] for k in key)]
             _write_json(path, {"results": [*results, key | result]})
 
 
