@@ -80,6 +80,7 @@ def wrapped(name, size, conv4=None):
 
     backbone = {
         "resnet18": lambda: timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0),
+        "resnet50": lambda: timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0),
         "dinov2": lambda: Pooled("facebook/dinov2-small"),
         "conv4": lambda: TrainedRun(f"{conv4}:baseline", DEVICE).network.net,
     }[name]().to(DEVICE, memory_format=torch.channels_last)

@@ -1,6 +1,7 @@
 """Add MATE, the model-aware task embedding, to a few-shot backbone."""
 
 from . import heads
+from .classifier import FewShotClassifier
 from .embedding import MATEEmbedder
 from .film import DualBatchNorm, FiLMInjector, FiLMValues
 from .model import Episode, MATEModel
@@ -10,6 +11,7 @@ from .wrap import load_adapter, wrap_backbone
 __all__ = [
     "DualBatchNorm",
     "Episode",
+    "FewShotClassifier",
     "FiLMInjector",
     "FiLMValues",
     "MATEEmbedder",

@@ -123,7 +123,7 @@ def load_adapter(
         0.5
     """
     path = Path(path, file.NAME_IN_A_FOLDER) if Path(path).is_dir() else Path(path)
-    header, tensors = file.read(path)
+    header, tensors = file.FILE.read(path)
     if missing := [name for name in header["options_in_code"] if name not in options]:
         raise ValueError(f"{path} cannot hold code. Pass {missing} as when the model was wrapped.")
     options = header["options"] | options

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 from benchmarks.baselines import ridge
 from mate_plugin import wrap_backbone
-from mate_plugin.reference import timm_models
+from mate_plugin.reference import load_backbone
 
 
 @pytest.fixture(scope="module")
 def backbone():
     try:
-        return timm_models.create("resnet18.a1_in1k", 64, download=True).eval()
+        return load_backbone("timm/resnet18.a1_in1k")[0]
     except OSError:
         pytest.skip("needs the pretrained weights")
 

@@ -1,5 +1,6 @@
 """The embedder, and with FiLM fusion the conditioner and the injector."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,6 +35,11 @@ class Options:
     solver: Solver
     method: str
     example_kwargs: dict[str, Any] | None
+
+    def as_data(self) -> tuple[dict[str, Any], list[str]]:
+        """Those that JSON can hold, and the names of the others."""
+        data = {name: value for name, value in vars(self).items() if _is_data(value)}
+        return data, sorted(vars(self).keys() - data.keys())
 
 
 class Adapter(FullPrecision):
@@ -156,3 +162,11 @@ def floating_state(backbone: nn.Module) -> dict[str, Tensor]:
     return {
         k: v for k, v in tensors.items() if not nn.parameter.is_lazy(v) and v.is_floating_point()
     }
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True

@@ -1,59 +1,28 @@
 """The adapter's file: safetensors, with a JSON header under the metadata key "mate_plugin"."""
 
-import json
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..files import atomic_write
+from ..files import TensorFile
 from .adapter import Adapter, bit_sums, floating_state
 
-FORMAT_VERSION = 2
+FILE = TensorFile("mate_plugin", "save_adapter", version=2, checked_since=2)
 NAME_IN_A_FOLDER = "mate_adapter.safetensors"
 _SAMPLE, _BACKBONE = "backbone_sample.", "backbone."
 
 
 def save(path: Path, adapter: Adapter, backbone: nn.Module, with_backbone: bool | None) -> None:
-    import safetensors.torch
-
     tensors = adapter.state_dict() | {_SAMPLE + k: v for k, v in _sample(backbone).items()}
     if with_backbone is None:
         with_backbone = bit_sums(backbone) != adapter.wrapped_weights
     if with_backbone:
         tensors |= backbone.state_dict(prefix=_BACKBONE)
-    tensors = {k: v.cpu().contiguous().clone() for k, v in tensors.items() if isinstance(v, Tensor)}
-    options = {name: value for name, value in vars(adapter.options).items() if _is_data(value)}
-    header = {
-        "format_version": FORMAT_VERSION,
-        "options": options,
-        "options_in_code": sorted(vars(adapter.options).keys() - options.keys()),
-        "structure": _structure(adapter),
-        "checksum": _checksum(tensors),
-    }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, {"mate_plugin": json.dumps(header)}))
-
-
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["mate_plugin"])
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
-        raise ValueError(
-            f"{path} is damaged, or was not written by save_adapter: {error}"
-        ) from None
-    if header["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {header['format_version']}. Upgrade mate_plugin.")
-    if header["format_version"] > 1 and header["checksum"] != _checksum(tensors):
-        raise ValueError(f"{path} is damaged: it fails its checksum. Restore it from a copy.")
-    return header, tensors
+    options, in_code = adapter.options.as_data()
+    header = {"options": options, "options_in_code": in_code, "structure": _structure(adapter)}
+    FILE.write(path, header, tensors)
 
 
 def restore(
@@ -108,13 +77,6 @@ def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
-    checksum = 0
-    for key in sorted(tensors):
-        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return checksum
-
-
 def _refuse(cause: str, differences: list[str]) -> None:
     if differences:
         shown = "\n  ".join(differences[:8])
@@ -132,11 +94,3 @@ def _structure(adapter: Adapter) -> dict[str, Any]:
 
 def _close(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-6)
-
-
-def _is_data(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True

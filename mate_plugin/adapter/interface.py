@@ -102,7 +102,7 @@ class Interface:
                 f"It is ambiguous where the features are in {_contents(output)}. Say which with "
                 "select=: a key, a position, a layer, or a function of the output."
             )
-        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != rows:
+        if not isinstance(features, Tensor) or features.ndim < 2 or features.shape[0] != rows:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise ValueError(
                 f"The features must be a tensor with a row for each of the {rows} images, got "
@@ -114,7 +114,7 @@ class Interface:
         def run(backbone: nn.Module, images: Tensor) -> Any:
             return call_method(self.method, args, kwargs, backbone, images)
 
-        return self.features_in(self.tapped(run, backbone, images), len(images))
+        return self.features_in(self.tapped(run, backbone, images), images.shape[0])
 
 
 def call_method(method: str, args: tuple, kwargs: dict, backbone: nn.Module, *images: Any) -> Any:

@@ -182,7 +182,7 @@ class FiLMInjector(FullPrecision):
         """`run` on a copy of the backbone in which each norm is followed by FiLM."""
         relay = Relay(values.by_layer(), [site.path for site in self.sites], backbone, images)
         norms = [require_norm(backbone, site) for site in self.sites]
-        count = len(images) if isinstance(images, Tensor) else 1
+        count = images.shape[0] if isinstance(images, Tensor) else 1
         differs: Tensor | bool = True
         if self.norms and any(norm.training for norm in norms) and not is_functional():
             differs = torch.cat(

@@ -2,7 +2,9 @@
 
 from .backbones import Conv4, ResNet12
 from .data import Batch, DataError, Episodes, Preprocess, Split, load_split
+from .photos import labelled_photos
 from .scoring import interval
+from .trained import Run, load_backbone, load_run
 
 __all__ = [
     "Batch",
@@ -11,7 +13,11 @@ __all__ = [
     "Episodes",
     "Preprocess",
     "ResNet12",
+    "Run",
     "Split",
     "interval",
+    "labelled_photos",
+    "load_backbone",
+    "load_run",
     "load_split",
 ]

@@ -1,6 +1,7 @@
 """The `mate-plugin` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,14 +12,21 @@ from .demo import run_demo
 from .evaluation.compare import Protocol, TrainedRun, compare
 from .evaluation.plots import plot_run
 from .memory import is_out_of_memory, keep_freed_memory
+from .photos import export, fit, predict
 from .settings import HEADS, PRECISIONS, RECIPES, VARIANTS
+from .trained import DEFAULT_BACKBONE
 from .training.run import train_run
 from .training.world import pick_device
 
-_EXTRAS = dict.fromkeys(
-    ("PIL", "pillow_heif", "imagecodecs", "tqdm", "matplotlib", "filelock"), "train"
-)
-_EXTRAS |= {"timm": "timm", "tensorboard": "tensorboard"}
+_EXTRAS = {
+    "train": ("PIL", "pillow_heif", "imagecodecs", "tqdm", "matplotlib", "filelock"),
+    "photos": ("PIL", "pillow_heif", "imagecodecs", "huggingface_hub", "transformers", "timm"),
+    "timm": ("timm",),
+    "onnx": ("onnx", "onnxscript"),
+    "tensorboard": ("tensorboard",),
+}
+_FOR_PHOTOS = ("fit", "predict", "export")
+_BACKBONES = "a timm or Hugging Face name, a folder that either saved, or a run"
 _DATA_TO_TRAIN = (
     "data sets, in a form listed below; default: CIFAR-FS, downloaded to ~/.cache/mate_plugin"
 )
@@ -29,26 +37,34 @@ _EPILOGS["train"] = f"{FORMS_HELP}\n\nVariants:{_MEANINGS}"
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
+    on_photos = options.pop("name") in _FOR_PHOTOS
     keep_freed_memory()
     try:
         options.pop("command")(options)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (ValueError, OSError) as error:
         sys.exit(f"mate-plugin: {error}")
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        extras = [extra for extra, modules in _EXTRAS.items() if error.name in modules]
+        if not extras:
             raise
-        sys.exit(
-            f"mate-plugin: {error}. Install mate_plugin with its [{_EXTRAS[error.name]}] extra."
-        )
+        extra = next((one for one in extras if (one == "photos") == on_photos), extras[0])
+        sys.exit(f"mate-plugin: {error}. Install mate_plugin with its [{extra}] extra.")
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        if on_photos:
+            sys.exit("mate-plugin: out of memory. Fit with a smaller --image-size or --backbone.")
         sys.exit(
             "mate-plugin: out of memory. In training, split each step with --accumulate 2, 4, …, "
             "which --resume accepts too. Otherwise lower --image-size, --way, --shot or --query."
         )
     except KeyboardInterrupt:
-        sys.exit("mate-plugin: interrupted. `train --resume` continues a run.")
+        sys.exit(
+            "mate-plugin: interrupted." + " `train --resume` continues a run." * (not on_photos)
+        )
 
 
 def _train(options: dict[str, Any]) -> None:
@@ -93,15 +109,32 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             argument_default=argparse.SUPPRESS,
         )
-        sub.set_defaults(command=function)
-        sub.add_argument("--seed", type=_at_least(0), help="default: 0")
-        if name != "demo":
+        sub.set_defaults(command=function, name=name)
+        if name not in ("demo", "export"):
+            sub.add_argument("--device", help="default: cuda if there is one, else cpu")
+        if name not in _FOR_PHOTOS:
+            sub.add_argument("--seed", type=_at_least(0), help="default: 0")
+        if name not in ("demo", *_FOR_PHOTOS):
             data = _DATA_TO_TRAIN if name == "train" else "data sets; default: the run's own"
             sub.add_argument("--data", nargs="+", action="extend", metavar="PATH", help=data)
-            sub.add_argument("--device", help="default: cuda if there is one, else cpu")
             sub.add_argument("--way", type=_at_least(2), help="classes an episode; default: 5")
             sub.add_argument("--query", type=_at_least(1), help="default: 6 to train, 15 to score")
         return sub.add_argument
+
+    add = command("fit", lambda options: fit(**options), "Make a classifier from a few photos.")
+    add("photos", type=Path, metavar="PHOTOS", help="a folder with a subfolder for each class")
+    add("--out", required=True, type=Path, metavar="MODEL", help="a new or empty folder")
+    add("--backbone", help=f"{_BACKBONES}; default: {DEFAULT_BACKBONE}, which is downloaded")
+    add("--image-size", type=_at_least(1), help="default: the backbone's own")
+    add("--steps", type=_at_least(0), help="of refinement; default: 16, or more for many photos")
+
+    add = command("predict", lambda options: predict(**options), "Label photos, as CSV on stdout.")
+    add("model", type=Path, metavar="MODEL", help="the folder from fit")
+    add("photos", nargs="+", type=Path, metavar="PHOTOS", help="files or folders")
+
+    add = command("export", lambda options: export(**options), "Write a classifier as one file.")
+    add("model", type=Path, metavar="MODEL", help="the folder from fit")
+    add("out", type=Path, metavar="FILE", help="NAME.onnx or NAME.pt2")
 
     add = command(
         "demo", lambda options: run_demo(**options), "See MATE help, on synthetic images."
@@ -133,7 +166,7 @@ def _train_options(add: Callable[..., Any]) -> None:
     count = _at_least(1)
     add("--out", required=True, metavar="DIR", help="the run's folder")
     add("--resume", action="store_true", help="continue the run in --out, if there is one")
-    add("--backbone", help="resnet12 (default), conv4 or timm/NAME")
+    add("--backbone", help=f"resnet12 (default), conv4, {_BACKBONES}")
     add("--head", choices=HEADS, help="default: metaoptnet")
     add("--recipe", choices=RECIPES, help="default: fast")
     add("--variant", choices=VARIANTS, metavar="NAME", help="listed below; default: mate")

@@ -11,10 +11,8 @@ from torch.nn import functional as F
 
 from .. import MATEModel, Task, wrap_backbone
 from ..heads import Head
-from . import timm_models
-from .backbones import Conv4, ResNet12
+from . import zoo
 from .data import Batch, Preprocess
-from .memory import is_out_of_memory
 from .settings import HEADS, Settings, Variant
 
 _FEATURE_LENGTH = 10.0
@@ -51,6 +49,13 @@ class BackboneWithHead(nn.Module):
         cast(MATEModel, twin.net).reset_adapter()
         return twin
 
+    def wrapped(self, example: Tensor) -> MATEModel:
+        """In eval mode. What ignores the task gets a fresh adapter, which changes nothing."""
+        net = self.eval().net
+        if isinstance(net, MATEModel) and self.variant.blind:
+            net = net.specialize(_blank(net, example))
+        return net if isinstance(net, MATEModel) else wrap_backbone(net, example)
+
     @property
     def sees_the_task(self) -> bool:
         return isinstance(self.net, MATEModel) and not self.variant.blind
@@ -58,8 +63,7 @@ class BackboneWithHead(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """What does not depend on the task: pass 1 with MATE, and the final features without."""
         if isinstance(self.net, MATEModel) and self.variant.blind:
-            blank = images.new_zeros(self.net.mate.interface.feature_dim)
-            return self.net(images, task=Task(blank))
+            return self.net(images, task=_blank(self.net, images))
         return self.net(images, task=None) if isinstance(self.net, MATEModel) else self.net(images)
 
     def logits(self, query: Tensor, support: Tensor, support_labels: Tensor) -> Tensor:
@@ -111,42 +115,24 @@ class BackboneWithHead(nn.Module):
         )
 
 
+def _blank(net: MATEModel, like: Tensor) -> Task:
+    return Task(like.new_zeros(net.mate.interface.feature_dim))
+
+
 def plain_network(settings: Settings, download: bool = False) -> BackboneWithHead:
     """A run's network before any stage."""
-    backbone = _backbone(settings, download).to(memory_format=torch.channels_last)
+    backbone = zoo.build(
+        settings.described(), settings.size, settings.backbone if download else None
+    )
+    backbone.train().to(memory_format=torch.channels_last)
     head, smoothing = HEADS[settings.head](), settings.label_smoothing or 0.0
     return BackboneWithHead(backbone, head, settings.recipe == "fast", smoothing)
 
 
-def _backbone(settings: Settings, download: bool) -> nn.Module:
-    name, size = settings.backbone, settings.size
-    if not settings.is_timm:
-        if name not in ("conv4", "resnet12"):
-            raise ValueError(f"--backbone must be conv4, resnet12 or timm/NAME, got {name!r}.")
-        if size < 16:
-            raise ValueError(f"{name} needs 16 px or more, not {size}. Pass a larger --image-size.")
-        return Conv4() if name == "conv4" else ResNet12(2 if size <= 32 else 5)
-    own_size = timm_models.own_size(name)
-    try:
-        backbone = timm_models.create(name, size, download)
-        with torch.no_grad():
-            backbone.eval()(torch.zeros(1, 3, size, size))
-    except (RuntimeError, AssertionError, ValueError, ArithmeticError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise ValueError(
-            f"{name} cannot take images of {size} px ({error}). Pass --image-size {own_size}."
-        ) from error
-    return backbone.train()
-
-
 def preprocess_for(settings: Settings, stored_size: int) -> Preprocess:
     """What the run's backbone expects, from images that are kept at `stored_size`."""
-    preprocess = replace(Preprocess.for_size(stored_size), size=settings.size)
-    if settings.is_timm:
-        return timm_models.with_own_colours(settings.backbone, preprocess)
-    own = Preprocess.for_size(settings.size)
-    return replace(preprocess, mean=own.mean, std=own.std)
+    padding = Preprocess.for_size(stored_size).padding
+    return replace(settings.described().preprocess(settings.size), padding=padding)
 
 
 def wrap_for_final_stage(network: BackboneWithHead, settings: Settings) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import MATEModel, Task, wrap_backbone
+from .. import MATEModel, Task
 from .data import Batch, Episodes
 from .network import BackboneWithHead
 
@@ -102,14 +102,11 @@ def score_refined(
     advance: Callable[[int], object] = lambda count: None,
 ) -> np.ndarray:
     """As `score`, with each episode's task refined. A plain backbone is wrapped for that."""
-    net, n_shot, accuracies = network.eval().net, episodes.n_shot, []
-    for own, conditioning in zip(rows, rows.roll(int(other_task), 0), strict=True):
-        support, labels, *_ = Batch.of(
-            episodes.preprocess(episodes.images[conditioning[None]]), n_shot
-        )
-        net = net if isinstance(net, MATEModel) else wrap_backbone(net, support[0])
+    net = network.wrapped(episodes.preprocess(episodes.images[:2]))
+    n_shot, accuracies = episodes.n_shot, []
+    for own, other in zip(rows, rows.roll(int(other_task), 0), strict=True):
+        support, labels, *_ = Batch.of(episodes.preprocess(episodes.images[other[None]]), n_shot)
         task = net.embed_task(support, labels, chunk_size=_images_in_a_call(episodes, None))
-        task = Task(0 * task.embedding) if network.variant.blind else task
         features = _conditioned(net, net.refine(task, support, labels), episodes, own[None], None)
         accuracies.append(_hits(network, features, n_shot))
         advance(1)

@@ -7,7 +7,7 @@ import torch
 
 from .._torch.precision import has_fast_bfloat16
 from ..heads import Head, MetaOptNetHead, ProtoNetHead, R2D2Head
-from . import timm_models
+from . import zoo
 from .data.load import LARGEST_KEPT_SIZE
 
 HEADS: dict[str, type[Head]] = {
@@ -73,6 +73,7 @@ class Settings:
 
     data: tuple[str, ...] = ("cifar-fs",)
     backbone: str = "resnet12"
+    blueprint: dict[str, Any] | None = None  # of one from the hub or a folder, which may go away
     head: str = "metaoptnet"
     recipe: str = "fast"
     variant: str = "mate"
@@ -117,8 +118,8 @@ class Settings:
             and (self.steps or self.lr)
         ):
             raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
-        if self.pretrained and not self.is_timm:
-            raise ValueError("--pretrained needs a timm/… backbone. For a checkpoint use --init.")
+        if self.pretrained and self.backbone in zoo.OURS:
+            raise ValueError(f"--pretrained: {self.backbone} has no such weights. Use --init.")
 
     def resolved(self, image_size: int) -> "Settings":
         like_miniimagenet = self.recipe == "paper" and image_size > 32
@@ -147,9 +148,8 @@ class Settings:
     def size(self) -> int:
         return self.image_size or 32
 
-    @property
-    def is_timm(self) -> bool:
-        return self.backbone.startswith(timm_models.PREFIX)
+    def described(self) -> zoo.Blueprint:
+        return zoo.Blueprint(**self.blueprint) if self.blueprint else zoo.describe(self.backbone)
 
     @property
     def frozen(self) -> bool:

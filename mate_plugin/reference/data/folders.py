@@ -22,7 +22,7 @@ def split_folders(folder: Node) -> list[DataSet]:
         return []  # `train` is a class of railway pictures, with a subfolder
 
     def read() -> dict[str, dict[str, ImageFiles]]:
-        return {split: read_classes(_class_level(part)) for split, part in parts.items()}
+        return {split: read_classes(class_level(part)) for split, part in parts.items()}
 
     return [DataSet(folder, list(parts.values()), read)]
 
@@ -45,7 +45,7 @@ def class_folders(folder: Node) -> list[DataSet]:
         return []
 
     def read() -> dict[str, dict[str, ImageFiles]]:
-        if len(_class_level(folder)) < 3:
+        if len(class_level(folder)) < 3:
             raise DataError(
                 f"{folder} holds {len(classes)} classes, too few to give train, val and test "
                 "their own. Add classes: 5-way episodes need 15."
@@ -58,7 +58,11 @@ def class_folders(folder: Node) -> list[DataSet]:
 def read_classes(folders: list[Node]) -> dict[str, ImageFiles]:
     classes = {}
     for folder in folders:
-        images = list(_images_in(folder))
+        images = []
+        for found in images_in(folder):
+            if isinstance(found, DataError):
+                raise found
+            images.append(found)
         if not images:
             raise DataError(
                 f"Class {folder.name!r} has no images. Put them in {folder}, or remove the class."
@@ -107,29 +111,35 @@ def _looks_like_a_class(folder: Node) -> bool:
     return len(below) == 1 and not files(folder, ".csv") and _holds_images(below[0])
 
 
-def _class_level(folder: Node) -> list[Node]:
+def class_level(folder: Node) -> list[Node]:
     """The classes in `folder`, which must hold no image outside them."""
-    for entry in _whole_entries(folder):
+    for entry in entries(folder):
+        if is_dangling(entry):
+            raise _dangling(entry)
         if _is_image_file(entry):
             raise DataError(f"{entry} is in no class. Move it into a class's folder, or away.")
     return subfolders(folder)
 
 
-def _images_in(folder: Node, above: frozenset[str] = frozenset()) -> Iterator[Node]:
+def images_in(folder: Node, above: frozenset[str] = frozenset()) -> Iterator[Node | DataError]:
+    """At any depth. An error stands for each place that cannot be searched."""
     if (real := os.path.realpath(str(folder))) in above:
-        raise DataError(f"{folder} is a link to a folder that it is in. Remove it.")
-    for entry in _whole_entries(folder):
-        if entry.is_dir():
-            yield from _images_in(entry, above | {real})
-        elif is_image(entry):
-            yield entry
+        yield DataError(f"{folder} is a link to a folder that it is in. Remove it.")
+        return
+    for entry in entries(folder):
+        try:
+            if is_dangling(entry):
+                yield _dangling(entry)
+            elif entry.is_dir():
+                yield from images_in(entry, above | {real})
+            elif is_image(entry):
+                yield entry
+        except OSError as error:
+            yield DataError(f"{entry} cannot be read: {error.strerror}.")
 
 
-def _whole_entries(folder: Node) -> list[Node]:
-    found = entries(folder)
-    for entry in filter(is_dangling, found):
-        raise DataError(f"{entry} is a link to something that is not there. Mend or remove it.")
-    return found
+def _dangling(link: Node) -> DataError:
+    return DataError(f"{link} is a link to something that is not there. Mend or remove it.")
 
 
 def _divide(classes: list[Node]) -> dict[str, list[Node]]:

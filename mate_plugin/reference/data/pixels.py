@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -55,6 +55,15 @@ class Levels(NamedTuple):
         if whole and top and low >= 0 and (high == low or high - low >= top / 8):
             return cls(0, top)
         return cls(low, high if high > low else low + 1)
+
+
+def levels_of(files: Sequence[Node]) -> Levels | None:
+    """`None` if no file has more than 8 bits."""
+    for file in files:
+        with open_image(file) as image:
+            if _deep_values(image, file) is not None:
+                return Levels.of(files)
+    return None
 
 
 def read_rgb(file: Node, size: int | None, levels: Callable[[], Levels]) -> np.ndarray:

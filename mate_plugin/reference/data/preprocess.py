@@ -1,10 +1,17 @@
 """MetaOptNet's preprocessing, on whole batches of uint8 images on their device."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from os import PathLike
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from .pixels import Levels, read_rgb
 
 _JITTER = 0.4
 _LUMA = (0.299, 0.587, 0.114)
@@ -19,6 +26,7 @@ class Preprocess:
         std: Likewise.
         padding: Of the random crop.
         size: The side to which smaller images are enlarged, last of all.
+        margin: The pixels that are cut from each edge, first of all.
 
     Examples:
         >>> Preprocess.for_size(32)(torch.zeros(4, 32, 32, 3, dtype=torch.uint8)).shape
@@ -29,6 +37,7 @@ class Preprocess:
     std: tuple[float, ...]
     padding: int
     size: int | None = None
+    margin: int = 0
 
     @classmethod
     def for_size(cls, image_size: int) -> "Preprocess":
@@ -37,9 +46,34 @@ class Preprocess:
             return cls((129.377, 124.106, 112.478), (68.209, 65.431, 70.459), 4)
         return cls((120.396, 115.594, 104.540), (70.682, 68.276, 72.545), 8)
 
+    @property
+    def side(self) -> int | None:
+        """Of the square images that it expects."""
+        return self.size and self.size + 2 * self.margin
+
+    def read(self, files: Iterable[str | PathLike[str]], levels: Levels | None = None) -> Tensor:
+        """Image files as one preprocessed batch: the centre square of each, upright, at `size`.
+
+        Values of more than 8 bits are scaled by one range for all `files`, or by `levels`.
+
+        Raises:
+            DataError: A file cannot be read.
+        """
+        paths = [Path(file) for file in files]
+        if not paths or not self.size:
+            raise ValueError("Reading needs at least one file, and a Preprocess with a size.")
+        shared = cache(lambda: levels or Levels.of(paths))
+        images = torch.empty(len(paths), self.size, self.size, 3).movedim(-1, 1)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for row, pixels in enumerate(pool.map(lambda p: read_rgb(p, self.side, shared), paths)):
+                images[row] = self(torch.tensor(pixels)[None])[0]
+        return images
+
     def __call__(self, images: Tensor, augment: bool = False) -> Tensor:
         """With `augment`, each image gets its own crop, flip and colour jitter."""
-        flat = images.flatten(0, -4)
+        inner = slice(self.margin, -self.margin or None)
+        flat = images.flatten(0, -4)[:, inner, inner]
         pixels = _jitter(_crop_and_flip(flat, self.padding).float()) if augment else flat.float()
         width = pixels.shape[2]  # whole rows at a time, which vectorises
         mean, std = _constant([self.mean * width, self.std * width], pixels)

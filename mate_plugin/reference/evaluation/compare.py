@@ -32,14 +32,19 @@ class Protocol:
     seed: int = 0
 
 
+def run_and_suffixes(name: str) -> tuple[str, list[str]]:
+    suffixes = []
+    while not Path(name).exists() and name.endswith(tuple(f":{s}" for s in _SUFFIXES)):
+        name, suffix = name.rsplit(":", 1)
+        suffixes.append(suffix)
+    return name, suffixes
+
+
 class TrainedRun:
     """The best checkpoint of `RUN`, with any of `:baseline`, `:refined` and `:other-task`."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        path, suffixes = name, []
-        while not Path(path).exists() and path.endswith(tuple(f":{s}" for s in _SUFFIXES)):
-            path, suffix = path.rsplit(":", 1)
-            suffixes.append(suffix)
+        path, suffixes = run_and_suffixes(name)
         self.name, self.folder, self.device = name, RunFolder(path), device
         self.settings, stages = self.folder.plan()
         self.stage = next((s for s in suffixes if s in ("baseline", "final")), stages[-1].name)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import timm_models
+from .. import zoo
 from ..data import DataError, Episodes
 from ..data.load import DEFAULT_SIZE, own_size, would_join
 from ..data.prints import ClassPrints
@@ -64,12 +64,14 @@ def train_run(
 def _plan(
     folder: RunFolder, options: dict[str, Any], resume: bool, device: torch.device
 ) -> tuple[Settings, list[StagePlan]]:
-    options = dict(options)
+    options = options | _backbone_options(options)
     if "data" in options:
         options["data"] = tuple(_absolute(path) for path in options["data"])
     if options.get("init"):
         options["init"] = _absolute(options["init"])
     if not (resume and folder.is_run()):
+        if zoo.is_a_repository(options.get("backbone", "")) and "blueprint" not in options:
+            options["blueprint"] = asdict(zoo.describe(options["backbone"]))
         settings = Settings.for_device(device, **options)
         if any(would_join(path, folder.path) for path in settings.data):
             raise ValueError(f"{folder.path} would be read as data. Put --out outside the data.")
@@ -87,10 +89,22 @@ def _plan(
     return settings, stages
 
 
+def _backbone_options(options: dict[str, Any]) -> dict[str, Any]:
+    """What else a `--backbone` implies, if it is a run, a folder or a name on the hub."""
+    name = options.get("backbone", zoo.OURS[0])
+    if name not in zoo.OURS and RunFolder(name).is_run():
+        if options.get("init"):
+            raise ValueError(f"--backbone {name} is a run to start from, so leave --init out.")
+        theirs = RunFolder(name).plan()[0]
+        own = {"backbone": theirs.backbone, "blueprint": theirs.blueprint, "pretrained": False}
+        return own | {"init": name, "image_size": options.get("image_size", theirs.size)}
+    return {"backbone": _absolute(name), "pretrained": True} if zoo.is_a_repository(name) else {}
+
+
 def _default_size(settings: Settings) -> int:
     if settings.pretrained:
-        return timm_models.own_size(settings.backbone)
-    if settings.is_timm and settings.init and RunFolder(settings.init).is_run():
+        return settings.described().size or DEFAULT_SIZE
+    if settings.backbone not in zoo.OURS and settings.init and RunFolder(settings.init).is_run():
         return RunFolder(settings.init).plan()[0].size
     return own_size(settings.data[0]) or DEFAULT_SIZE
 
