@@ -13,6 +13,7 @@ Augment = Callable[[Tensor], Tensor] | Literal["auto"] | None
 View = Callable[[Tensor, Generator], Tensor]
 
 _SHIFT, _ZOOM, _TURN = 0.12, 0.1, 0.1  # at most: a share of the side, a logarithm, and radians
+_SMALLER = 0.72
 
 
 def are_images(batch: Tensor) -> bool:
@@ -29,12 +30,18 @@ def view_for(augment: Augment, batch: Tensor) -> View | None:
     return jiggle if augment and are_images(batch) else None
 
 
+def smaller(images: Tensor) -> Tensor:
+    """About half the pixels, with sides that patches and strides of up to 32 divide."""
+    sides = [32 * round(_SMALLER * side / 32) for side in images.shape[2:]]
+    return F.interpolate(images.float(), sides, mode="bilinear", antialias=True).to(images.dtype)
+
+
 def jiggle(images: Tensor, generator: Generator) -> Tensor:
-    """Each image shifted, zoomed and turned a little, and mirrored or not."""
-    zoom, turn, flip, *shift = 2 * torch.rand(5, len(images), generator=generator) - 1
+    """Each image shifted, zoomed and turned a little. A mirror image could be of another class."""
+    zoom, turn, *shift = 2 * torch.rand(4, len(images), generator=generator) - 1
     cos, sin = ((_ZOOM * zoom).exp() * wave(_TURN * turn) for wave in (torch.cos, torch.sin))
-    flip, (across, down) = flip.sign(), (2 * _SHIFT * part for part in shift)
-    maps = torch.stack([cos * flip, -sin, across, sin * flip, cos, down], 1).view(-1, 2, 3)
+    across, down = (2 * _SHIFT * part for part in shift)
+    maps = torch.stack([cos, -sin, across, sin, cos, down], 1).view(-1, 2, 3)
     maps = maps.to(images.device, non_blocking=True)
     grid = F.affine_grid(maps, list(images.shape), align_corners=False)
     views = F.grid_sample(images.float(), grid, padding_mode="reflection", align_corners=False)

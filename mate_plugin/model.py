@@ -200,8 +200,8 @@ class MATEModel(Overlay):
             support_images: (n, …) or (T, n, …).
             support_labels: (n,) or (T, n).
             steps: The default is 16, and more for a support set of several chunks.
-            augment: A function of a batch of one image, or `None`. `"auto"` shifts, zooms, turns
-                and mirrors (C, H, W) images, and leaves other inputs as they are.
+            augment: A function of a batch of one image, or `None`. `"auto"` shifts, zooms and
+                turns (C, H, W) images, and shrinks large ones. It leaves other inputs as they are.
             chunk_size: The most images in one step, which bounds the memory.
             progress: Count the steps on stderr.
 

@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from . import svm
 from ._torch.copies import at_rest
 from ._torch.precision import at_least_float32, fast_precision, run_eagerly, run_exactly
-from ._torch.trees import map_tensors
+from ._torch.trees import map_tensors, tensors_in
 from .adapter import Adapter
 from .adapter.interface import take_rows
-from .augment import Augment, View, are_images, view_for
+from .augment import Augment, View, are_images, jiggle, smaller, view_for
 from .film import FiLMValues
 from .support import Labels
 from .task import Task
@@ -28,6 +28,8 @@ from .task import Task
 STEPS, CHUNK_SIZE = 16, 32
 _RATE, _WARM_UP, _BETAS, _DECAY = 0.06, 3, (0.5, 0.99), 1.0
 _DEPTH = 3.0  # the last layer's steps are e to this power times the first's
+_TRIAL, _USUAL_DISTANCE = 0.01, 0.45  # a trial step, and how far it may move unit features
+_LARGE = 200  # pixels on the shorter side, from which the steps use smaller images
 _ANCHOR = 1.5
 _AVERAGED = 0.6  # the share of the steps whose values are averaged
 _LENGTH, _C, _EPSILON = 10.0, 0.1, 1.0  # of the SVM's features, and its settings
@@ -128,41 +130,71 @@ class _Search:
         assert self.adapter.film is not None
         self.film, self.backbone = at_rest(self.adapter.film), at_rest(self.backbone)
         self.is_fast = are_images(self.inputs[0][0])
+        self.shrinks = self._can_shrink()
 
     def run(self, steps: int, after_step: Callable[[], object]) -> Tensor:
         """What to add to the values at the start."""
+        units = self._units()
+        position, average = torch.zeros_like(units, requires_grad=True), torch.zeros_like(units)
+        if not steps:
+            return average
         before = self._all_features()
         if self.is_fast and before.var(0).sum() < _LEAST_SPREAD_IN_BFLOAT16:
             self.is_fast = False
             before = self._all_features()
-        units = self._units()
-        position, average = torch.zeros_like(units, requires_grad=True), torch.zeros_like(units)
         optimizer = torch.optim.AdamW([position], _RATE, _BETAS, 1e-12, _DECAY)
-        first_averaged = int((1 - _AVERAGED) * steps)
+        first_averaged, rate = int((1 - _AVERAGED) * steps), _RATE
         for step, rows in zip(range(steps), self._batches(before), strict=False):
-            values = replace(self.start, tensor=self.start.tensor + units * position)
-            features = _centred(self._features(rows, values, self.view))
-            drift = (features - _centred(before[rows])).square().sum(1).mean()
+            inputs = self._inputs(rows, self.view)
+            features = _centred(self._features(inputs, units * position))
+            drift = _squared_distance(features, _centred(before[rows]))
             loss = run_exactly(_log_squared_weights, features, self.labels[rows]) + _ANCHOR * drift
             optimizer.zero_grad()
             loss.backward()
-            optimizer.param_groups[0]["lr"] = _RATE * min(1, (step + 1) / _WARM_UP)
+            assert position.grad is not None
+            _require_finite(position.grad)
+            if step == 0:
+                rate = self._safe_rate(inputs, features, -units * position.grad.sign())
+            optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / _WARM_UP)
             optimizer.step()
             if step >= first_averaged:
                 average += position.detach() / (steps - first_averaged)
             after_step()
-        _require_finite(average)
         return _reach(before) * units * average
+
+    @torch.no_grad()
+    def _safe_rate(self, inputs: tuple, features: Tensor, direction: Tensor) -> float:
+        """Lower where a trial step moves the features far, as it does in a deep backbone."""
+        moved = _centred(self._features(inputs, _TRIAL * direction))
+        distance = float(_squared_distance(moved, features).sqrt())
+        return _RATE * _USUAL_DISTANCE / max(distance, _USUAL_DISTANCE)
+
+    @torch.no_grad()
+    def _can_shrink(self) -> bool:
+        """Whether the images are large, and the backbone gives as many features for smaller ones."""
+        (images, *args), kwargs = self.inputs
+        if self.view is not jiggle or min(images.shape[2:]) < _LARGE or tensors_in((args, kwargs)):
+            return False
+        try:
+            features = self._features(((smaller(images[:1]), *args), kwargs), 0)
+        except Exception:  # each backbone refuses a size in its own way
+            return False
+        return features.shape[1] == self.adapter.interface.feature_dim
 
     @torch.no_grad()
     def _all_features(self) -> Tensor:
         chunks = torch.arange(len(self.labels)).split(self.chunk_size)
-        return torch.cat([self._features(rows, self.start, None) for rows in chunks])
+        return torch.cat([self._features(self._inputs(rows, None), 0) for rows in chunks])
 
-    def _features(self, rows: Tensor, values: FiLMValues, view: View | None) -> Tensor:
-        """Of unit length."""
+    def _inputs(self, rows: Tensor, view: View | None) -> tuple:
         (images, *args), kwargs = take_rows(self.inputs, len(self.labels), rows)
-        images = images if view is None else view(images, self.generator)
+        images = smaller(images) if self.shrinks else images
+        return (images if view is None else view(images, self.generator), *args), kwargs
+
+    def _features(self, inputs: tuple, change: Tensor | int) -> Tensor:
+        """Of unit length, with `change` added to the FiLM values."""
+        (images, *args), kwargs = inputs
+        values = replace(self.start, tensor=self.start.tensor + change)
         run = partial(self.adapter.interface.features, tuple(args), kwargs)
         with fast_precision(images, self.is_fast):
             features = self.film(
@@ -200,6 +232,10 @@ class _Search:
 def _centred(features: Tensor) -> Tensor:
     """So that neither the features' scale nor what all images share can matter."""
     return F.normalize(features - features.mean(0), eps=1e-6)
+
+
+def _squared_distance(features: Tensor, others: Tensor) -> Tensor:
+    return (features - others).square().sum(1).mean()
 
 
 def _log_squared_weights(features: Tensor, labels: Tensor) -> Tensor:
