@@ -1,10 +1,13 @@
 """Timing and weighing two sides of a comparison in one run."""
 
+import json
 import statistics
 import time
 from itertools import accumulate
 
 import torch
+
+from mate_plugin.files import atomic_write
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -52,6 +55,22 @@ def require_same(found, expected, tolerance):
     if not error <= tolerance:
         raise SystemExit(f"The two sides differ by {error:.1e}, so timing them means nothing.")
     return f"{error:.0e}"
+
+
+def kept(path, compute):
+    """`compute()`, or what it gave before. None while another process is at work on it."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(path.with_name(f".{path.name}.lock"), timeout=0):
+            if not path.exists():
+                content = json.dumps(compute()).encode()
+                with atomic_write(path) as file:
+                    file.write(content)
+    except Timeout:
+        return None
+    return json.loads(path.read_text())
 
 
 def table(title, *columns):

@@ -7,18 +7,15 @@ Each pair of episodes is saved as it ends. Run it again to resume, or once for e
 
 import argparse
 import functools
-import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
 from mate_plugin import wrap_backbone
 from mate_plugin.augment import jiggle
-from mate_plugin.files import atomic_write
 from mate_plugin.reference import Preprocess, interval
 from mate_plugin.reference.data.folders import read_classes
 from mate_plugin.reference.data.pixels import Levels, read_rgb
@@ -28,7 +25,7 @@ from mate_plugin.reference.memory import keep_freed_memory
 from mate_plugin.refine import STEPS
 
 from .baselines import class_means, fine_tuned, ridge
-from .measure import DEVICE, row, table
+from .measure import DEVICE, kept, row, table
 
 IMAGENET = Preprocess((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), 0)
 ALL_WEIGHTS, LORA = "all weights 3e-4", "LoRA 3e-3"
@@ -111,8 +108,9 @@ def features_of(model, images):
     return torch.cat([model(chunk) for chunk in images.split(25)])
 
 
-def accuracies(net, episodes, setting):
-    n = setting.way * setting.shot
+def accuracies(folder, setting, number, conv4):
+    net, n, scores = wrapped(setting.backbone, setting.size, conv4), setting.way * setting.shot, []
+    episodes = list(pair_of_episodes(folder, setting, number))
     with torch.no_grad():
         tasks = [net.refine(net.embed_task(x[:n], y[:n]), x[:n], y[:n]) for x, y in episodes]
     for (images, labels), own, other in zip(episodes, tasks, tasks[::-1], strict=True):
@@ -133,7 +131,8 @@ def accuracies(net, episodes, setting):
                 features = features_of(model, images)
             logits = head(features[: views * n], labels[:n].repeat(views), features[views * n :])
             found[method] = 100 * (logits.argmax(1) == labels[n:]).float().mean().item()
-        yield found
+        scores.append(found)
+    return scores
 
 
 def measure(name, setting, folders, out, conv4):
@@ -147,23 +146,9 @@ def measure(name, setting, folders, out, conv4):
     ]
     for number in range(setting.pairs):
         for folder in large_enough:
-            domain = (
-                f"{folder.parent.name}-{folder.name}"
-                if folder.name in ("val", "test")
-                else folder.name
-            )
-            path = out / f"{name}.{domain}.{number}.json"
-            try:
-                with FileLock(out / f".{path.name}.lock", timeout=0):
-                    if not path.exists():
-                        net = wrapped(setting.backbone, setting.size, conv4)
-                        episodes = list(pair_of_episodes(folder, setting, number))
-                        scores = list(accuracies(net, episodes, setting))
-                        with atomic_write(path) as file:
-                            file.write(json.dumps(scores).encode())
-            except Timeout:
-                continue
-            results[domain] += json.loads(path.read_text())
+            domain = f"{folder.parent.name}-" * (folder.name in ("val", "test")) + folder.name
+            scores = functools.partial(accuracies, folder, setting, number, conv4)
+            results[domain] += kept(out / f"{name}.{domain}.{number}.json", scores) or []
     return results
 
 
@@ -187,7 +172,6 @@ def main():
     parser.add_argument("--pairs", type=int, help="pairs of episodes in each domain")
     parser.add_argument("--conv4", metavar="RUN", help="the run that the conv4 rows refine")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     for name in options.rows:
         setting = (ROWS | ON_REQUEST)[name]

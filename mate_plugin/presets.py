@@ -8,6 +8,7 @@ PresetName = Literal["default", "paper"]
 
 @dataclass(frozen=True)
 class Preset:
+    attention: Literal["svm", "relevance"]
     components: int | None  # principal components that the generators read; None: the embedding
     hidden_width: int | None  # of a generator; None: twice its layer's channels
     output_slope: float  # of the LeakyReLU on a generator's output; 1 is none
@@ -15,8 +16,12 @@ class Preset:
 
 
 PRESETS = {
-    "default": Preset(components=4, hidden_width=16, output_slope=1.0, starts_as_identity=True),
-    "paper": Preset(components=None, hidden_width=None, output_slope=0.1, starts_as_identity=False),
+    "default": Preset(
+        "relevance", components=4, hidden_width=16, output_slope=1.0, starts_as_identity=True
+    ),
+    "paper": Preset(
+        "svm", components=None, hidden_width=None, output_slope=0.1, starts_as_identity=False
+    ),
 }
 
 

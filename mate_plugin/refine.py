@@ -171,7 +171,7 @@ class _Search:
 
     @torch.no_grad()
     def _can_shrink(self) -> bool:
-        """Whether the images are large, and the backbone gives as many features for smaller ones."""
+        """Whether the images are large, and smaller ones give as many features."""
         (images, *args), kwargs = self.inputs
         if self.view is not jiggle or min(images.shape[2:]) < _LARGE or tensors_in((args, kwargs)):
             return False

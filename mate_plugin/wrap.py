@@ -29,7 +29,7 @@ def wrap_backbone(
     freeze_backbone: bool = False,
     preset: PresetName = "default",
     fusion: Literal["film", "concat"] = "film",
-    attention: Attention = "svm",
+    attention: Attention | Literal["auto"] = "auto",
     C: float = 0.1,
     epsilon: float = 1.0,
     solver: Solver = "torch",
@@ -54,7 +54,8 @@ def wrap_backbone(
         preset: `"paper"` gives the paper's wide, random generators on the raw embedding, and
             fresh second norms. Conditioned calls then differ from the backbone at once.
         fusion: `"concat"` appends the embedding to the features in place of FiLM.
-        attention: See `MATEEmbedder`.
+        attention: See `MATEEmbedder`. `"auto"` is `"relevance"`, or the paper's `"svm"` with its
+            preset or with `"concat"`.
         C: See `MATEEmbedder`.
         epsilon: See `MATEEmbedder`.
         solver: See `MATEEmbedder`.

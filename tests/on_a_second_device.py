@@ -42,7 +42,7 @@ def test_two_training_steps_equal_the_cpus(tasks, size, head, has_float64):
                 support, labels, query = (part.to(device) for part in batch)
                 found = net(query, support_images=support, support_labels=labels)
                 logits = HEADS[head]().to(device)(found.query, found.support, labels)
-                (logits.sin().mean() + net.film_penalty(found.task)).backward()
+                (logits[..., 0].sin().mean() + net.film_penalty(found.task)).backward()
                 optimizer.step()
             results.append({k: v.cpu() for k, v in (net.state_dict() | gradients(net)).items()})
     assert_close(*results, atol=1e-3, rtol=1e-3)

@@ -175,3 +175,41 @@ def test_labels_may_be_strings(form):
     assert_close(
         embed(features, form(["b", "a", "a", "b"])), embed(features, np.array([1, 0, 0, 1])[::-1])
     )
+
+
+def test_relevance_is_the_derivative_by_each_standardised_features_scale():
+    features, labels = torch.randn(9, 5).double() * torch.arange(1, 6) + 7, torch.arange(9) % 3
+    variance, targets = features.var(0, correction=0), torch.eye(3).double()[labels].T
+    standard = (features - features.mean(0)) * 2 / (45 * (variance + 0.3 * variance.mean())).sqrt()
+
+    def squared_weights(scales):
+        return svm.svm_weights((scales * standard)[None], targets[None], 0.1, 1.0).square().sum()
+
+    steps = 1e-5 * torch.eye(5).double()
+    sizes = torch.stack([squared_weights(1 + s) - squared_weights(1 - s) for s in steps]).abs()
+    assert_close(
+        MATEEmbedder("relevance")(features, labels), sizes / sizes.mean(), atol=1e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_relevance_ignores_order_names_scale_and_what_all_images_share(seed):
+    (features, labels), relevance = random_task(seed), MATEEmbedder("relevance")
+    order, shift = torch.randperm(len(labels)), features.max() * torch.randn(features.shape[1])
+    found = relevance((100 * features + shift)[order].float(), -labels[order])
+    assert_close(found, relevance(features, labels).float(), atol=1e-3, rtol=1e-3)
+
+
+def test_relevance_finds_the_feature_that_decides():
+    features, labels = torch.randn(4, 20, 16), torch.arange(20).repeat(4, 1) % 2
+    labels[3] = torch.arange(20) % 4
+    features[range(4), :, range(4)] += 3 * labels
+    assert MATEEmbedder("relevance")(features, labels).argmax(1).tolist() == [0, 1, 2, 3]
+
+
+def test_relevance_of_equal_images_is_zero_with_a_finite_gradient():
+    features = torch.rand(5).expand(6, 5).clone().requires_grad_()
+    embedding = MATEEmbedder("relevance")(features, [0, 1, 2] * 2)
+    assert (
+        not embedding.any() and torch.autograd.grad(embedding.sum(), features)[0].isfinite().all()
+    )

@@ -124,9 +124,11 @@ def test_files_that_format_1_wrote_give_the_same_outputs(format_1, tmp_path):
         net = load_adapter(backbone, x[0], tmp_path / f"{name}.safetensors")
         assert_close(net(x, task=task), expected)
         assert_close(net.embed_task(x, [[0, 0, 1, 1]] * 2).embedding, task.embedding)
-        net = wrap_backbone(backbone_for(), x[0], **options | {"select": None})
-        net.load_state_dict(wrapped)
-        assert_close(net(x, task=task), expected)
+        options = options | {"select": None}
+        for state in (wrapped, None):  # and once more, after today's code has saved it
+            state, net = state or net.state_dict(), wrap_backbone(backbone_for(), x[0], **options)
+            net.load_state_dict(state)
+            assert_close(net(x, task=net.embed_task(x, [[0, 0, 1, 1]] * 2)[[1, 0]]), expected)
     state, x, expected = torch.load(tmp_path / "dual.pt")
     (dual := DualBatchNorm(nn.BatchNorm1d(3)).eval()).load_state_dict(state)
     assert_close(dual(x, conditioned=True), expected)

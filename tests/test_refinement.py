@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from benchmarks.measure import peak_bytes
-from mate_plugin import MATEEmbedder, Task, svm, wrap_backbone
+from mate_plugin import Task, svm, wrap_backbone
 
 
 def refined(net, support, labels, *args, steps=4, **options):
@@ -265,7 +265,7 @@ def test_progress_is_shown_only_when_asked(capsys):
     assert capsys.readouterr().err.endswith("step 8 of 8\n")
 
 
-def test_the_embedding_stays_the_papers():
+def test_the_embedding_stays():
     net, (support, labels, _) = fresh(), episode()
-    expected = MATEEmbedder()(net(support, task=None), labels)
+    expected = net.embed_task(support, labels).embedding
     assert_close(refined(net, support, labels).embedding, expected)

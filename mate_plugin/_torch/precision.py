@@ -47,7 +47,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def fast_precision(images: Tensor, wanted: bool) -> torch.autocast:
     """bfloat16 for float32 `images` where the hardware has it. Otherwise no autocast at all."""
     enabled = wanted and images.dtype == torch.float32 and has_fast_bfloat16(images.device)
-    return torch.autocast(images.device.type, torch.bfloat16 if enabled else None, enabled)
+    return torch.autocast(images.device.type, torch.bfloat16 if enabled else None, enabled, False)
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

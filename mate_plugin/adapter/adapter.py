@@ -29,7 +29,7 @@ class Options:
     freeze_backbone: bool
     preset: PresetName
     fusion: Literal["film", "concat"]
-    attention: Attention
+    attention: Attention | Literal["auto"]
     C: float
     epsilon: float
     solver: Solver
@@ -43,13 +43,17 @@ class Options:
 
 
 class Adapter(FullPrecision):
+    reads_relevance: Tensor  # 0 after loading generators that learned from the paper's embedding
+
     def __init__(self, backbone: nn.Module, example: Tensor, options: Options) -> None:
         super().__init__()
         if options.fusion not in ("film", "concat"):
             raise ValueError(f'fusion must be "film" or "concat", got {options.fusion!r}.')
         self.options = options
+        usual = preset_called(options.preset).attention if options.fusion == "film" else "svm"
+        attention = usual if options.attention == "auto" else options.attention
         self.embedder = MATEEmbedder(
-            options.attention, C=options.C, epsilon=options.epsilon, solver=options.solver
+            attention, C=options.C, epsilon=options.epsilon, solver=options.solver
         )
         run = Interface.on_example(options.method, example, options.example_kwargs or {})
         self.interface = Interface.of(backbone, example, options.method, options.select, run)
@@ -72,6 +76,8 @@ class Adapter(FullPrecision):
                     run=run,
                 )
             self.conditioner.to(self.film.generators.anchor)
+            if attention == "relevance":
+                self.register_buffer("reads_relevance", self.film.generators.anchor.new_ones(()))
         self.train(backbone.training)
 
     def values(self, task: Task) -> FiLMValues:
@@ -109,6 +115,8 @@ class Adapter(FullPrecision):
         for part in (self.conditioner, self.film):
             if part is not None:
                 part.reset_parameters()
+        if hasattr(self, "reads_relevance"):
+            self.reads_relevance.fill_(self.embedder.kind == "relevance")
 
     def fill_in(self, state: dict[str, Any], prefix: str) -> None:
         """Complete a plain checkpoint with this adapter as it is. Refuse half of one."""
@@ -116,7 +124,8 @@ class Adapter(FullPrecision):
         if not any(key.startswith(prefix) for key in state):
             state.update(own)
             return
-        optional = ("num_batches_tracked", *(f"conditioner.{name}" for name in PENDING))
+        marker = f"{prefix}reads_relevance"
+        optional = ("num_batches_tracked", marker, *(f"conditioner.{name}" for name in PENDING))
         needed = [key for key in own if not key.endswith(optional)]
         if any(key.startswith(prefix) and ".second." in key for key in state):  # format 1
             old = (
@@ -131,6 +140,8 @@ class Adapter(FullPrecision):
                 f"keys; or drop every key under {prefix!r} to load the backbone alone."
             )
         state.update({key: torch.zeros_like(own[key]) for key in own.keys() - state.keys()})
+        if marker in own:  # the generators keep the embedding that they learned from
+            self.embedder.kind = "relevance" if state[marker] > 0 else "svm"
 
     def summary(self, backbone: nn.Module) -> str:
         rows = [("layer", "class", "channels", "second norm")]

@@ -32,7 +32,7 @@ class Variant:
     first_pass_learns: bool = True
 
 
-_MEAN = {"attention": "uniform"}
+_MEAN, _SVM = {"attention": "uniform"}, {"attention": "svm"}
 VARIANTS = {
     "mate": Variant("a baseline, then MATE"),
     "baseline": Variant("the baseline alone, with no final stage", None),
@@ -47,10 +47,12 @@ VARIANTS = {
     "film-kme": Variant(
         "paper's table 3: FiLM on the plain mean, from scratch", _MEAN, from_baseline=False
     ),
-    "film-svm": Variant("paper's table 3: MATE from scratch", from_baseline=False),
-    "film-svm-load": Variant("paper's table 3: MATE from the baseline"),
-    "film-svm-load-fix": Variant("paper's table 3: the same, backbone frozen", frozen=True),
-    "film-svm-load-reg": Variant("paper's table 3: the same, with the FiLM penalty", penalty=True),
+    "film-svm": Variant("paper's table 3: MATE from scratch", _SVM, from_baseline=False),
+    "film-svm-load": Variant("paper's table 3: MATE from the baseline", _SVM),
+    "film-svm-load-fix": Variant("paper's table 3: the same, backbone frozen", _SVM, frozen=True),
+    "film-svm-load-reg": Variant(
+        "paper's table 3: the same, with the FiLM penalty", _SVM, penalty=True
+    ),
 }
 
 
