@@ -6,7 +6,7 @@ import torch
 
 from mate_plugin.reference.memory import keep_freed_memory
 
-from . import solver, trainer, wrapper
+from . import adapting, solver, trainer, wrapper
 from .measure import DEVICE
 
 BENCHMARKS = {
@@ -16,6 +16,8 @@ BENCHMARKS = {
     "overhead": wrapper.overhead,
     "specialized": wrapper.specialized,
     "import": wrapper.importing,
+    "refine": adapting.refinement,
+    "photos": adapting.photos,
     "step": trainer.whole_step,
     "scoring": trainer.scoring,
 }

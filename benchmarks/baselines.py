@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from mate_plugin._torch.precision import fast_precision
 from mate_plugin.augment import jiggle
 
-STEPS = 20
+STEPS, FEW_STEPS = 20, 6  # of fine-tuning, and of the short refinement beside it
+ALL_WEIGHTS, LORA = "all weights 3e-4", "LoRA 3e-3"  # the best in the `rates` row
 
 
 def centred(support, query):
@@ -36,9 +37,10 @@ def with_lora(backbone):
     return inject_adapter_in_model(LoraConfig(r=8, lora_alpha=8, target_modules=names), backbone)
 
 
-def fine_tuned(backbone, support, labels, rate, lora):
+def fine_tuned(method, backbone, support, labels):
     """Adam on augmented images against the class means, with refinement's views and precision."""
     torch.manual_seed(0)
+    rate, lora = float(method.split()[-1]), method.startswith("LoRA")
     model, generator = copy.deepcopy(backbone).requires_grad_(), torch.Generator().manual_seed(0)
     model = (with_lora(model) if lora else model).eval()
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)

@@ -23,7 +23,7 @@ train() {
 }
 
 once tests -m pytest -q tests/test_cuda.py
-once benchmarks -m benchmarks
+once benchmarks -m benchmarks embedding head growth overhead specialized step scoring
 for recipe in fast paper; do
     run=$out/$recipe
     train --recipe $recipe --out "$run"

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mate_plugin import wrap_backbone
+from mate_plugin import Task, wrap_backbone
 from mate_plugin.augment import jiggle
 from mate_plugin.reference import Preprocess, interval
 from mate_plugin.reference.data.folders import read_classes
@@ -24,11 +24,10 @@ from mate_plugin.reference.evaluation.compare import TrainedRun
 from mate_plugin.reference.memory import keep_freed_memory
 from mate_plugin.refine import STEPS
 
-from .baselines import class_means, fine_tuned, ridge
+from .baselines import ALL_WEIGHTS, FEW_STEPS, LORA, class_means, fine_tuned, ridge
 from .measure import DEVICE, kept, row, table
 
 IMAGENET = Preprocess((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), 0)
-ALL_WEIGHTS, LORA = "all weights 3e-4", "LoRA 3e-3"
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,14 @@ CONTROLS = ("refined", "another task's", "class means")
 RATES = [f"all weights {r}" for r in ("1e-4", "3e-4", "1e-3")]
 RATES += [f"LoRA {r}" for r in ("1e-3", "3e-3", "1e-2")]
 ROWS = {
-    "5-shot": Row(pairs=15, methods=CONTROLS),
-    "1-shot": Row(shot=1, pairs=20, methods=CONTROLS),
-    "baselines": Row(pairs=4, methods=("refined", "views", ALL_WEIGHTS, LORA)),
-    "20-way": Row(way=20, pairs=2),
-    "20-shot": Row(shot=20, pairs=3),
+    "5-shot": Row(pairs=10, methods=CONTROLS),
+    "1-shot": Row(shot=1, pairs=15, methods=CONTROLS),
+    "baselines": Row(pairs=2, methods=("refined", "few steps", "views", ALL_WEIGHTS, LORA)),
+    "20-way": Row(way=20, pairs=1),
+    "20-shot": Row(shot=20, pairs=2),
     "224-px": Row(size=224, pairs=2),
-    "dinov2": Row("dinov2", 224, pairs=2),
+    "resnet50": Row("resnet50", pairs=2),
+    "dinov2": Row("dinov2", 224, pairs=3),
 }
 ON_REQUEST = {
     "conv4-5-shot": Row("conv4", 32, pairs=150),
@@ -120,14 +120,16 @@ def accuracies(folder, setting, number, conv4):
             if method in ("refined", "another task's"):
                 model = net.conditioned(own if method == "refined" else other)
                 features = features_of(model, images)
+            elif method == "few steps":
+                task = net.refine(Task(own.embedding), images[:n], labels[:n], steps=FEW_STEPS)
+                features = features_of(net.conditioned(task), images)
             elif method == "views":
                 views = 1 + STEPS
                 more = jiggle(images[:n].repeat(STEPS, 1, 1, 1), torch.Generator().manual_seed(0))
                 features = torch.cat([features_of(net.unwrap(), more), frozen])
                 head = functools.partial(ridge, strength=0.3 * views)
             elif method.startswith(("all weights", "LoRA")):
-                rate, lora = float(method.split()[-1]), method.startswith("LoRA")
-                model = fine_tuned(net.unwrap(), images[:n], labels[:n], rate, lora)
+                model = fine_tuned(method, net.unwrap(), images[:n], labels[:n])
                 features = features_of(model, images)
             logits = head(features[: views * n], labels[:n].repeat(views), features[views * n :])
             found[method] = 100 * (logits.argmax(1) == labels[n:]).float().mean().item()

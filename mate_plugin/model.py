@@ -199,7 +199,7 @@ class MATEModel(Overlay):
             task: From `embed_task`, on the same support set or batch of them.
             support_images: (n, …) or (T, n, …).
             support_labels: (n,) or (T, n).
-            steps: The default is 16, and more for a support set of several chunks.
+            steps: The default is 24, and more for a support set of several chunks.
             augment: A function of a batch of one image, or `None`. `"auto"` shifts, zooms and
                 turns (C, H, W) images, and shrinks large ones. It leaves other inputs as they are.
             chunk_size: The most images in one step, which bounds the memory.

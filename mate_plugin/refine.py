@@ -25,7 +25,7 @@ from .film import FiLMValues
 from .support import Labels
 from .task import Task
 
-STEPS, CHUNK_SIZE = 16, 32
+STEPS, CHUNK_SIZE = 24, 32
 _RATE, _WARM_UP, _BETAS, _DECAY = 0.06, 3, (0.5, 0.99), 1.0
 _DEPTH = 3.0  # the last layer's steps are e to this power times the first's
 _TRIAL, _USUAL_DISTANCE = 0.01, 0.45  # a trial step, and how far it may move unit features

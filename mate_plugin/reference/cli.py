@@ -126,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", required=True, type=Path, metavar="MODEL", help="a new or empty folder")
     add("--backbone", help=f"{_BACKBONES}; default: {DEFAULT_BACKBONE}, which is downloaded")
     add("--image-size", type=_at_least(1), help="default: the backbone's own")
-    add("--steps", type=_at_least(0), help="of refinement; default: 16, or more for many photos")
+    add("--steps", type=_at_least(0), help="of refinement; default: 24, or more for many photos")
 
     add = command("predict", lambda options: predict(**options), "Label photos, as CSV on stdout.")
     add("model", type=Path, metavar="MODEL", help="the folder from fit")
