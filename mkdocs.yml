@@ -4,7 +4,10 @@ theme:
   highlightjs: false
 nav:
   - index.md
+  - photos.md
   - hosts.md
+  - refinement.md
+  - recipes.md
   - backbones.md
   - saving.md
   - training.md

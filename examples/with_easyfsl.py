@@ -28,3 +28,10 @@ for step in range(steps):
     loss.backward()
     optimizer.step()
     print(f"step {step}: loss {loss.item():.3f}")
+
+classifier.eval()
+support, labels, query, answers = (x[0] for x in Episodes(load_split(data, "val")).batch(rng, 1))
+task = net.refine(net.embed_task(support, labels), support, labels)  # MATE: refinement
+classifier.backbone = net.conditioned(task)  # MATE
+classifier.process_support_set(support, labels)
+print(f"A new task: {(classifier(query).argmax(1) == answers).float().mean():.0%} right")

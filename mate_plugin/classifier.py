@@ -185,7 +185,7 @@ class FewShotClassifier(nn.Module):
     def _become(self, features: nn.Module, support: Tensor, ranks: Tensor, about: dict) -> Self:
         text = json.dumps(about)
         centre, head = _fitted_head(support, ranks)
-        head.scale.fill_(_sharpness(len(about["classes"])))
+        head.scale.fill_(_sharpness(len(about["classes"]), *about["held_out"]))
         self.features, self.head, vars(self)["fitted"] = features, head, json.loads(text)
         self.register_buffer("centre", centre)
         self.register_buffer("about", torch.tensor(list(text.encode()), dtype=torch.uint8))
@@ -266,8 +266,9 @@ def _held_out(features: Tensor, ranks: Tensor) -> tuple[int, int]:
     return right, int((folds >= 0).sum())
 
 
-def _sharpness(classes: int) -> float:
-    return 4 + 2 * math.log(classes)
+def _sharpness(classes: int, right: int, tried: int) -> float:
+    """What makes the head's scores logits. The constants were fitted on domains for choosing."""
+    return (2 + 3 * math.log(classes)) * (0.65 + 0.6 * (right + 1) / (tried + 2))
 
 
 def _as_tensor(images: Images) -> Tensor:
