@@ -87,7 +87,7 @@ def main():
     backbone.to(memory_format=torch.channels_last)
     cards, results = Cards(options.cards, preprocess), {}
     for number, name in enumerate(MODELS):
-        for seed in range(1 if name == "No adapter" else 3):
+        for seed in range(3 if name in ("MATE", "Task-blind FiLM") else 1):
             path = options.out / f"{options.split}.{number}.{seed}.json"
             found = kept(path, partial(scores, name, seed, backbone, cards, options.split))
             for variant, accuracies in (found or {}).items():

@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folders", nargs="+", type=Path, help="each with a subfolder a class")
     parser.add_argument("--out", required=True, type=Path)
-    parser.add_argument("--episodes", type=int, default=3, help="in each domain")
+    parser.add_argument("--episodes", type=int, default=2, help="in each domain")
     options, results = parser.parse_args(), defaultdict(list)
     keep_freed_memory()
     for number in range(options.episodes):

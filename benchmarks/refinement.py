@@ -51,7 +51,7 @@ ROWS = {
     "20-shot": Row(shot=20, pairs=2),
     "224-px": Row(size=224, pairs=2),
     "resnet50": Row("resnet50", pairs=2),
-    "dinov2": Row("dinov2", 224, pairs=3),
+    "dinov2": Row("dinov2", 224, pairs=2),
 }
 ON_REQUEST = {
     "conv4-5-shot": Row("conv4", 32, pairs=150),

@@ -53,6 +53,8 @@ class TensorFile(NamedTuple):
     def read(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         from safetensors import SafetensorError, safe_open
 
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder, not a file from {self.writer}.")
         try:
             with safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[self.key])

@@ -173,7 +173,7 @@ class MATEModel(Overlay):
 
     def embed_features(self, support_features: Tensor, support_labels: Labels) -> Task:
         """`embed_task` from unconditioned features (n, d) or (T, n, d) that you already have."""
-        embedding = self.mate.embedder(support_features, support_labels)
+        embedding = self.mate.embed(support_features, support_labels)
         self.mate.checked(embedding)
         return Task(embedding)
 

@@ -74,7 +74,7 @@ class Refining:
             )
             changes = [run(task[t], each[t], torch.tensor(ranks[t])) for t in range(len(task))]
         film = FiLMValues(torch.cat(changes), adapter.film.generators.layers)
-        return Task(task.embedding, None, film if task.film is None else film + task.film)
+        return Task(task.embedding, None, film if task.film is None else film + task.film).detach()
 
     def _one(
         self,
@@ -149,6 +149,8 @@ class _Search:
             features = _centred(self._features(inputs, units * position))
             drift = _squared_distance(features, _centred(before[rows]))
             loss = run_exactly(_log_squared_weights, features, self.labels[rows]) + _ANCHOR * drift
+            if not loss.requires_grad:
+                raise ValueError("The selected features come before every conditioned layer.")
             optimizer.zero_grad()
             loss.backward()
             assert position.grad is not None
@@ -212,21 +214,28 @@ class _Search:
         return units[None].to(self.start.tensor)
 
     def _batches(self, before: Tensor) -> Iterator[Tensor]:
-        """The rows of each step: all of a small support set, or else a few similar classes."""
+        """The rows of each step, as many of each class: of all, or of a few similar ones."""
         count, size = len(self.labels), self.chunk_size
+        members = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
+        most, shuffled = max(map(len, members)), partial(torch.randperm, generator=self.generator)
+
+        def draw(rows: Tensor, shots: int) -> Tensor:
+            return rows[shuffled(len(rows))[torch.arange(shots) % len(rows)]]
+
         while count <= size:
             views = min(math.ceil(_FEWEST_VIEWS / count), size // count) if self.view else 1
-            yield torch.arange(count).repeat(views)
-        members = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
-        before, shuffled = before.cpu(), partial(torch.randperm, generator=self.generator)
+            if most * len(members) == count:
+                yield torch.arange(count).repeat(views)
+            else:
+                yield torch.cat([draw(rows, views * count // len(members)) for rows in members])
+        before = before.cpu()
         means = _centred(torch.stack([before[rows].mean(0) for rows in members]))
-        shots = min(size // 2, max(_SHOTS, size // len(members)))
+        shots = min(size // 2, max(_SHOTS, size // len(members)), most)
         while True:
             for centre in shuffled(len(members)):
                 chance = _VARIETY * torch.randn(len(members), generator=self.generator)
                 nearest = (means @ means[centre] + chance).argsort(descending=True)[:size]
-                rows = [members[c][shuffled(len(members[c]))[:shots]] for c in nearest]
-                yield torch.cat(rows)[:size]
+                yield torch.cat([draw(members[c], shots) for c in nearest])[:size]
 
 
 def _centred(features: Tensor) -> Tensor:

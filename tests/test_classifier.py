@@ -1,4 +1,5 @@
 import copy
+import enum
 import io
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import torch
 from oracle import Net, trained
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import normalize
 from torch import nn
 from torch.testing import assert_close
@@ -126,6 +128,42 @@ def test_the_held_out_estimate_is_at_chance_on_noise():
     assert FewShotClassifier(Net(), steps=0).fit(images[:3], ranks[:3]).held_out_ == (0, 0)
 
 
+def test_a_large_class_keeps_its_own_images():
+    classes, ranks = torch.randn(2, 64), torch.tensor([0] * 30 + [1] * 3)
+    support, query = (classes[r] + 1.5 * torch.randn(len(r), 64) for r in (ranks, ranks.repeat(20)))
+    classifier = FewShotClassifier(nn.LayerNorm(64), steps=0).fit(support, ranks)
+    assert classifier.score(query, ranks.repeat(20)) > 0.95
+
+
+def test_other_kinds_of_label():
+    fruit, images = enum.Enum("fruit", {"a": "apple", "b": "fig"}, type=str), colours(1)[0][:2]
+    classifier = FewShotClassifier(Net(), steps=0)
+    for labels in (
+        list(fruit),
+        [0.0, 1.0],
+        [True, False],
+        list(torch.arange(2)),
+        list(np.arange(2)),
+    ):
+        assert classifier.fit(images, labels).predict(images).tolist() == labels
+    for labels in ([1, "a"], ["a", float("nan")], ["a", None], [0, 0.5], [0, b"a"]):
+        with pytest.raises(ValueError, match="Label 1 is"):
+            classifier.fit(images, labels)
+
+
+def test_scikit_learn_can_cross_validate_it():
+    images, ranks = (part.numpy() for part in colours(4))
+    search = GridSearchCV(FewShotClassifier(Net()), {"steps": [0, 1]}, cv=2).fit(images, ranks)
+    assert search.best_score_ == 1 and search.best_estimator_.steps == 0
+
+
+def test_a_second_fit_stays_where_the_classifier_was_moved():
+    backbone, (images, ranks) = Net(), colours(2)
+    classifier = FewShotClassifier(backbone, steps=0).fit(images, ranks).double().fit(images, ranks)
+    assert classifier(images.double()).dtype == torch.float64
+    assert backbone.gain.dtype == torch.float32
+
+
 def test_mistakes_are_named():
     classifier, (images, ranks) = FewShotClassifier(Net(), steps=0), colours(2)
     assert not hasattr(classifier, "classes_")
@@ -137,6 +175,9 @@ def test_mistakes_are_named():
         classifier.fit(["a.jpg", "b.jpg"], [0, 1])
     with pytest.raises(ValueError, match=r"image\[None\]"):
         classifier.fit(images, ranks).predict(images[0])
+    for other in (images.byte(), images.movedim(1, -1)):
+        with pytest.raises(ValueError, match="like the one that was fitted"):
+            classifier.predict(other)
     with pytest.raises(ValueError, match="not finite"):
         classifier.predict(images * torch.nan)
     with pytest.raises(ValueError, match="wrapped already"):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 from stored_models import CASES, backbone_for
@@ -129,6 +130,12 @@ def test_files_that_format_1_wrote_give_the_same_outputs(format_1, tmp_path):
             state, net = state or net.state_dict(), wrap_backbone(backbone_for(), x[0], **options)
             net.load_state_dict(state)
             assert_close(net(x, task=net.embed_task(x, [[0, 0, 1, 1]] * 2)[[1, 0]]), expected)
+        net = wrap_backbone(backbone_for(), x[0], **options)
+        if name == "default":  # as hosts do that keep only the keys that the model has
+            with pytest.raises(RuntimeError, match="part of an adapter"):
+                net.load_state_dict({k: wrapped.get(k, v) for k, v in net.state_dict().items()})
+        net.load_state_dict(net.state_dict() | wrapped)
+        assert_close(net(x, task=net.embed_task(x, [[0, 0, 1, 1]] * 2)[[1, 0]]), expected)
     state, x, expected = torch.load(tmp_path / "dual.pt")
     (dual := DualBatchNorm(nn.BatchNorm1d(3)).eval()).load_state_dict(state)
     assert_close(dual(x, conditioned=True), expected)

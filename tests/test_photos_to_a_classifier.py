@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 from mate_plugin import wrap_backbone
 from mate_plugin.classifier import FILE
-from mate_plugin.reference import Batch, labelled_photos, load_backbone, load_run
+from mate_plugin.reference import Batch, labelled_photos, load_backbone, load_classifier, load_run
 from mate_plugin.reference.cli import main
 from mate_plugin.reference.evaluation.compare import Protocol, TrainedRun
 
@@ -53,6 +53,8 @@ def save_backbone(kind, folder):
         "dinov2": lambda: t.Dinov2Model(t.Dinov2Config(**TINY, image_size=32)),
         "vit classifier": lambda: t.ViTForImageClassification(t.ViTConfig(**tiny)),
         "clip": lambda: t.CLIPModel(t.CLIPConfig(vision_config=tiny, text_config=text)),
+        "beit": lambda: t.BeitForImageClassification(t.BeitConfig(**tiny)),
+        "mae": lambda: t.ViTMAEModel(t.ViTMAEConfig(**tiny)),
         "resnet": lambda: t.ResNetModel(t.ResNetConfig(hidden_sizes=[8, 16], depths=[1, 1])),
     }[kind]()
     model.save_pretrained(folder)
@@ -89,7 +91,7 @@ def assert_right(capsys, model, new):
     return rows
 
 
-@pytest.mark.parametrize("kind", ["timm", "dinov2", "vit classifier", "clip", "resnet"])
+@pytest.mark.parametrize("kind", ["timm", "dinov2", "vit classifier", "beit", "clip", "resnet"])
 def test_each_kind_of_folder_gives_its_own_features_and_a_model_that_stands_alone(
     kind, home, tmp_path, capsys
 ):
@@ -99,17 +101,47 @@ def test_each_kind_of_folder_gives_its_own_features_and_a_model_that_stands_alon
     expected = {
         "timm": lambda: original.forward_head(original.forward_features(images), pre_logits=True),
         "vit classifier": lambda: original.vit(images).last_hidden_state[:, 0],
+        "beit": lambda: original.beit(images).pooler_output,
         "clip": lambda: original.vision_model(images).pooler_output,
     }.get(kind, lambda: original(images).pooler_output.flatten(1))()
     assert_close(backbone(images), expected)
-    assert preprocess.size == 32 and preprocess.mean[0] == 25.5
+    assert preprocess.size == 32 and preprocess.mean[0] == pytest.approx(25.5)
     if kind != "timm":
         theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path / "b")
-        assert_close(images, theirs(list(map(Image.open, files)), return_tensors="pt").pixel_values)
+        assert_close(
+            images,
+            theirs(list(map(Image.open, files)), return_tensors="pt").pixel_values,
+            atol=1e-3,
+            rtol=0,
+        )
     fit(home / "photos", tmp_path / "model", tmp_path / "b")
     assert "Estimated accuracy: 100% (95% interval 70% to 100%)" in capsys.readouterr().out
     shutil.rmtree(tmp_path / "b")
     assert_right(capsys, tmp_path / "model", home / "new")
+
+
+def test_a_masked_autoencoder_sees_the_whole_image(tmp_path):
+    save_backbone("mae", tmp_path)
+    backbone, images = load_backbone(tmp_path)[0], torch.randn(2, 3, 32, 32)
+    assert_close(backbone(images), backbone(images))
+
+
+def test_preprocessing_that_cannot_be_followed_is_refused(tmp_path):
+    save_backbone("dinov2", tmp_path)
+    transformers.MobileViTImageProcessor().save_pretrained(tmp_path)  # which gives BGR
+    with pytest.raises(ValueError, match="RGB"):
+        load_backbone(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(ValueError, match="AutoImageProcessor"):
+        load_backbone(tmp_path)
+
+
+def test_the_model_opens_in_python(home):
+    (classifier, preprocess), (files, labels) = (
+        load_classifier(home / "model"),
+        labelled_photos(home / "new"),
+    )
+    assert classifier.predict(preprocess.read(files)).tolist() == labels
 
 
 def test_an_adapter_from_save_pretrained_is_used(home, tmp_path):

@@ -165,6 +165,14 @@ def test_every_image_of_a_large_support_set_is_used_a_chunk_at_a_time():
     assert max(sizes) == 12 and len(seen) == 60
 
 
+@pytest.mark.parametrize("chunk_size", [8, 32])
+def test_each_step_holds_as_many_images_of_a_small_class(chunk_size):
+    labels, seen = torch.tensor([0] * 20 + [1] * 3), []
+    support = (labels[:, None, None, None] + 0.01 * torch.randn(23, 3, 8, 8)).double()
+    refined(fresh(), support, labels, chunk_size=chunk_size, augment=lambda x: seen.append(x) or x)
+    assert torch.cat(seen).mean().item() == pytest.approx(0.5, abs=0.005)
+
+
 def test_memory_does_not_grow_with_the_support_set():
     net, peaks = wrap_backbone(Net(width=16).eval(), torch.randn(2, 3, 32, 32)), []
     for way, shot in ((8, 4), (100, 20)):

@@ -13,6 +13,7 @@ from ..film import FiLMInjector, FiLMValues
 from ..film.families import require_values
 from ..film.probe import Patterns
 from ..presets import PresetName, preset_called
+from ..support import Labels
 from ..svm import Solver
 from ..task import Task
 from .conditioner import PENDING, Conditioner
@@ -43,7 +44,7 @@ class Options:
 
 
 class Adapter(FullPrecision):
-    reads_relevance: Tensor  # 0 after loading generators that learned from the paper's embedding
+    reads_relevance: Tensor  # whether the generators learned from attention="relevance"
 
     def __init__(self, backbone: nn.Module, example: Tensor, options: Options) -> None:
         super().__init__()
@@ -52,9 +53,8 @@ class Adapter(FullPrecision):
         self.options = options
         usual = preset_called(options.preset).attention if options.fusion == "film" else "svm"
         attention = usual if options.attention == "auto" else options.attention
-        self.embedder = MATEEmbedder(
-            attention, C=options.C, epsilon=options.epsilon, solver=options.solver
-        )
+        svm: dict[str, Any] = {"C": options.C, "epsilon": options.epsilon, "solver": options.solver}
+        self.embedder, self.papers_embedder = MATEEmbedder(attention, **svm), MATEEmbedder(**svm)
         run = Interface.on_example(options.method, example, options.example_kwargs or {})
         self.interface = Interface.of(backbone, example, options.method, options.select, run)
         self.wrapped_weights = bit_sums(backbone)
@@ -76,9 +76,15 @@ class Adapter(FullPrecision):
                     run=run,
                 )
             self.conditioner.to(self.film.generators.anchor)
-            if attention == "relevance":
-                self.register_buffer("reads_relevance", self.film.generators.anchor.new_ones(()))
+            marker = self.film.generators.anchor.new_full((), attention == "relevance")
+            self.register_buffer("reads_relevance", marker)
         self.train(backbone.training)
+
+    def embed(self, features: Tensor, labels: Labels) -> Tensor:
+        """Generators that learned from the paper's embedding go on getting it."""
+        may_be_older = self.film is not None and self.embedder.kind == "relevance"
+        is_older = may_be_older and not run_eagerly(bool, self.reads_relevance)
+        return (self.papers_embedder if is_older else self.embedder)(features, labels)
 
     def values(self, task: Task) -> FiLMValues:
         """What the generators make of a task's embedding, plus the values that it carries."""
@@ -127,7 +133,9 @@ class Adapter(FullPrecision):
         marker = f"{prefix}reads_relevance"
         optional = ("num_batches_tracked", marker, *(f"conditioner.{name}" for name in PENDING))
         needed = [key for key in own if not key.endswith(optional)]
-        if any(key.startswith(prefix) and ".second." in key for key in state):  # format 1
+        if _is_format_1(state, prefix):
+            for key in [key for key in own if ".difference." in key or key == marker]:
+                state.pop(key, None)  # a host may have laid it over our own state_dict
             old = (
                 key.replace(".difference.", ".second.").removesuffix("_offset") for key in needed
             )
@@ -140,8 +148,6 @@ class Adapter(FullPrecision):
                 f"keys; or drop every key under {prefix!r} to load the backbone alone."
             )
         state.update({key: torch.zeros_like(own[key]) for key in own.keys() - state.keys()})
-        if marker in own:  # the generators keep the embedding that they learned from
-            self.embedder.kind = "relevance" if state[marker] > 0 else "svm"
 
     def summary(self, backbone: nn.Module) -> str:
         rows = [("layer", "class", "channels", "second norm")]
@@ -158,6 +164,15 @@ class Adapter(FullPrecision):
             f"Adapter: {added:,} parameters, {added / max(own, 1):.1%} of the {frozen}backbone's."
         )
         return "\n".join(lines)
+
+
+def _is_format_1(state: dict[str, Any], prefix: str) -> bool:
+    """It has whole second norms. It counts its training steps, but notes no tasks."""
+    if any(key.startswith(prefix) and ".second." in key for key in state):
+        return True
+    names = ("conditioner.count", "conditioner.last", "reads_relevance")
+    count, last, marker = (state.get(prefix + name, torch.zeros(())) for name in names)
+    return not count.is_meta and bool(count > 0 and last == 0 and marker > 0)
 
 
 def bit_sums(backbone: nn.Module) -> dict[str, int]:

@@ -50,7 +50,7 @@ class Interface:
                 error.add_note(
                     f"The backbone failed on example_images, {example.dtype} of shape "
                     f"{tuple(example.shape)} on {example.device}. They must be one batch without "
-                    "a task axis. Further arguments go in example_kwargs."
+                    "a task axis, preprocessed. Further arguments go in example_kwargs."
                 )
                 raise
         parameters = tuple(inspect.signature(getattr(backbone, method)).parameters)

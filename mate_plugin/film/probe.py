@@ -98,7 +98,7 @@ def select(
     if not sites:
         raise ValueError(
             f"No norm layer ran in {type(backbone).__name__}, so there is nowhere to put FiLM. "
-            'Add norm layers, or wrap with fusion="concat", which needs none.'
+            'Choose a backbone with norm layers. Only wrap_backbone(fusion="concat") needs none.'
         )
     if include is None:
         batch_norms = [s for s in sites if isinstance(backbone.get_submodule(s.path), BatchNorm)]

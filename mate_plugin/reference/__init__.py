@@ -2,7 +2,7 @@
 
 from .backbones import Conv4, ResNet12
 from .data import Batch, DataError, Episodes, Preprocess, Split, load_split
-from .photos import labelled_photos
+from .photos import labelled_photos, load_classifier
 from .scoring import interval
 from .trained import Run, load_backbone, load_run
 
@@ -18,6 +18,7 @@ __all__ = [
     "interval",
     "labelled_photos",
     "load_backbone",
+    "load_classifier",
     "load_run",
     "load_split",
 ]

@@ -60,6 +60,7 @@ def load_backbone(
 
 
 def backbone_called(name: str, size: int | None) -> tuple[nn.Module, Preprocess, zoo.Blueprint]:
+    name = name.removeprefix("hf-hub:")  # as timm spells it
     if RunFolder(run_and_suffixes(name)[0]).is_run():
         run, blueprint = _opened(name, torch.device("cpu"))
         if size not in (None, run.preprocess.size):
@@ -71,8 +72,12 @@ def backbone_called(name: str, size: int | None) -> tuple[nn.Module, Preprocess,
     size = size or blueprint.size or 224
     backbone = zoo.build(blueprint, size, weights=name)
     if (adapter := Path(name, file.NAME_IN_A_FOLDER)).exists():  # from save_pretrained
-        if file.FILE.read(adapter)[0]["options"].get("select") != "pooler_output":
-            raise ValueError(f'{adapter} needs select="pooler_output" here. Use load_adapter.')
+        is_pooled = getattr(backbone, "pooler", True) is not None
+        if not is_pooled or file.FILE.read(adapter)[0]["options"].get("select") != "pooler_output":
+            raise ValueError(
+                f"{adapter} learned from other features than this backbone gives here. Open it "
+                "with load_adapter, and pass that to FewShotClassifier."
+            )
         backbone = load_adapter(backbone, torch.zeros(2, 3, size, size), adapter, select=None)
     return backbone, blueprint.preprocess(size, cropping=True), blueprint
 

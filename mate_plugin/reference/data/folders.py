@@ -126,7 +126,12 @@ def images_in(folder: Node, above: frozenset[str] = frozenset()) -> Iterator[Nod
     if (real := os.path.realpath(str(folder))) in above:
         yield DataError(f"{folder} is a link to a folder that it is in. Remove it.")
         return
-    for entry in entries(folder):
+    try:
+        found = entries(folder)
+    except OSError as error:
+        found = []
+        yield DataError(f"{folder} cannot be read: {error.strerror}.")
+    for entry in found:
         try:
             if is_dangling(entry):
                 yield _dangling(entry)

@@ -27,6 +27,7 @@ class Preprocess:
         padding: Of the random crop.
         size: The side to which smaller images are enlarged, last of all.
         margin: The pixels that are cut from each edge, first of all.
+        levels: The values that become black and white, in files of more than 8 bits.
 
     Examples:
         >>> Preprocess.for_size(32)(torch.zeros(4, 32, 32, 3, dtype=torch.uint8)).shape
@@ -38,6 +39,7 @@ class Preprocess:
     padding: int
     size: int | None = None
     margin: int = 0
+    levels: tuple[float, float] | None = None
 
     @classmethod
     def for_size(cls, image_size: int) -> "Preprocess":
@@ -51,10 +53,10 @@ class Preprocess:
         """Of the square images that it expects."""
         return self.size and self.size + 2 * self.margin
 
-    def read(self, files: Iterable[str | PathLike[str]], levels: Levels | None = None) -> Tensor:
+    def read(self, files: Iterable[str | PathLike[str]]) -> Tensor:
         """Image files as one preprocessed batch: the centre square of each, upright, at `size`.
 
-        Values of more than 8 bits are scaled by one range for all `files`, or by `levels`.
+        Without `levels`, values of more than 8 bits are scaled by one range for all `files`.
 
         Raises:
             DataError: A file cannot be read.
@@ -62,13 +64,16 @@ class Preprocess:
         paths = [Path(file) for file in files]
         if not paths or not self.size:
             raise ValueError("Reading needs at least one file, and a Preprocess with a size.")
-        shared = cache(lambda: levels or Levels.of(paths))
+        shared = cache(lambda: self.levels_for(paths))
         images = torch.empty(len(paths), self.size, self.size, 3).movedim(-1, 1)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for row, pixels in enumerate(pool.map(lambda p: read_rgb(p, self.side, shared), paths)):
                 images[row] = self(torch.tensor(pixels)[None])[0]
         return images
+
+    def levels_for(self, files: list[Path]) -> Levels:
+        return Levels(*self.levels) if self.levels else Levels.of(files)
 
     def __call__(self, images: Tensor, augment: bool = False) -> Tensor:
         """With `augment`, each image gets its own crop, flip and colour jitter."""

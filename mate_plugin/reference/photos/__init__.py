@@ -2,6 +2,7 @@
 
 from .export import export
 from .fit import fit, labelled_photos
+from .model import load_classifier
 from .predict import predict
 
-__all__ = ["export", "fit", "labelled_photos", "predict"]
+__all__ = ["export", "fit", "labelled_photos", "load_classifier", "predict"]

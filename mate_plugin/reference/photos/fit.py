@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ... import FewShotClassifier
 from ...svm import check_size
 from ..data import DataError
 from ..data.catalogue import split_called
-from ..data.folders import class_level, read_classes
+from ..data.folders import class_level, has_images_below, read_classes
 from ..data.pixels import levels_of
 from ..trained import DEFAULT_BACKBONE, backbone_called
 from ..training.world import pick_device
@@ -35,6 +36,9 @@ def labelled_photos(folder: str | PathLike[str]) -> tuple[list[Path], list[str]]
             f"{folder} needs a subfolder for each of two or more classes, and has "
             f"{[one.name for one in subfolders]}. Pass the folder that holds the classes."
         )
+    for hidden in folder.glob(".*"):
+        if hidden.is_dir() and has_images_below(hidden, depth=0):
+            print(f"{hidden} is hidden, so it is not a class.", file=sys.stderr)
     classes = read_classes(subfolders)
     pairs = [(Path(str(file)), name) for name, images in classes.items() for file in images.files]
     return [file for file, _ in pairs], [name for _, name in pairs]
@@ -56,11 +60,11 @@ def fit(
     )
     where = pick_device(device)
     model, preprocess, blueprint = backbone_called(backbone, image_size)
-    levels = levels_of(files)
-    images = preprocess.read(files, levels)
+    preprocess = replace(preprocess, levels=levels_of(files))
+    images = preprocess.read(files)
     model.to(where).to(memory_format=torch.channels_last)
     classifier = FewShotClassifier(model, steps=steps, progress=True).fit(images, labels)
-    PhotoModel(classifier, blueprint, preprocess, levels).save(out)
+    PhotoModel(classifier, blueprint, preprocess).save(out)
     print(f"Saved in {out}.", _estimate(*classifier.held_out_, len(files)), sep="\n")
 
 

@@ -1,6 +1,7 @@
 """A model's folder. It holds one file, so that it is written whole or not at all."""
 
 from dataclasses import asdict, dataclass
+from os import PathLike
 from pathlib import Path
 
 import torch
@@ -9,7 +10,6 @@ from ... import FewShotClassifier
 from ...classifier import FILE
 from .. import zoo
 from ..data import Preprocess
-from ..data.pixels import Levels
 from ..data.tree import entries
 
 NAME = "classifier.safetensors"
@@ -20,12 +20,10 @@ class PhotoModel:
     classifier: FewShotClassifier
     blueprint: zoo.Blueprint
     preprocess: Preprocess
-    levels: Levels | None  # of the photos that it was fitted on, if any had more than 8 bits
 
     def save(self, folder: Path) -> None:
         require_free(folder)
         header = {"backbone": asdict(self.blueprint), "preprocess": asdict(self.preprocess)}
-        header["levels"] = self.levels and self.levels._asdict()  # type: ignore[assignment]
         FILE.write(folder / NAME, header, self.classifier.state_dict(), replace=False)
 
     @classmethod
@@ -48,8 +46,19 @@ class PhotoModel:
                 f"{path} does not fit its backbone as this version of {blueprint.library} builds "
                 f"it. Install the version that fitted it. {str(error)[:400]}"
             ) from None
-        levels = header["levels"] and Levels(**header["levels"])
-        return cls(classifier.to(device), blueprint, preprocess, levels)
+        return cls(classifier.to(device), blueprint, preprocess)
+
+
+def load_classifier(
+    folder: str | PathLike[str], device: torch.device | str = "cpu"
+) -> tuple[FewShotClassifier, Preprocess]:
+    """The classifier that `mate-plugin fit` wrote, and its preprocessing.
+
+    Raises:
+        ValueError: The folder holds no such model, or it is damaged.
+    """
+    model = PhotoModel.load(Path(folder), torch.device(device))
+    return model.classifier, model.preprocess
 
 
 def require_free(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import torch
 
 from ..data import DataError
 from ..data.folders import images_in
-from ..data.pixels import Levels, read_rgb
+from ..data.pixels import read_rgb
 from ..training.world import pick_device
 from .model import PhotoModel
 
@@ -32,7 +33,7 @@ def predict(model: Path, photos: list[Path], device: str | None = None) -> None:
 def write_predictions(model: PhotoModel, photos: list[Path], batch_size: int) -> None:
     """CSV on stdout, a batch at a time. What cannot be read is named on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may be in no encoding
-        sys.stdout.reconfigure(errors="surrogateescape")
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     print("path,label,probability")
     classes, failures, files = model.classifier.classes_, 0, _files(photos)
 
@@ -40,7 +41,9 @@ def write_predictions(model: PhotoModel, photos: list[Path], batch_size: int) ->
         if isinstance(file, DataError):
             return file
         try:
-            return read_rgb(file, model.preprocess.side, lambda: model.levels or Levels.of([file]))
+            return read_rgb(
+                file, model.preprocess.side, lambda: model.preprocess.levels_for([file])
+            )
         except DataError as error:
             return error
 
@@ -67,7 +70,7 @@ def write_predictions(model: PhotoModel, photos: list[Path], batch_size: int) ->
 def _files(photos: list[Path]) -> Iterator[Path | DataError]:
     for path in photos:
         empty = True
-        for found in images_in(path) if path.is_dir() else [path]:
+        for found in images_in(path) if os.path.isdir(path) else [path]:  # noqa: PTH112
             empty = False
             yield found if isinstance(found, DataError) else Path(str(found))
         if empty:

@@ -91,14 +91,18 @@ def _plan(
 
 def _backbone_options(options: dict[str, Any]) -> dict[str, Any]:
     """What else a `--backbone` implies, if it is a run, a folder or a name on the hub."""
-    name = options.get("backbone", zoo.OURS[0])
+    name = options.get("backbone", zoo.OURS[0]).removesuffix(":baseline")
     if name not in zoo.OURS and RunFolder(name).is_run():
         if options.get("init"):
             raise ValueError(f"--backbone {name} is a run to start from, so leave --init out.")
         theirs = RunFolder(name).plan()[0]
         own = {"backbone": theirs.backbone, "blueprint": theirs.blueprint, "pretrained": False}
         return own | {"init": name, "image_size": options.get("image_size", theirs.size)}
-    return {"backbone": _absolute(name), "pretrained": True} if zoo.is_a_repository(name) else {}
+    if zoo.is_a_repository(name):
+        return {"backbone": _absolute(name), "pretrained": True}
+    if "." in name and not (options.get("pretrained") or options.get("init")):
+        print(f"{name} starts from random weights. For timm's, pass --pretrained.", file=sys.stderr)
+    return {}
 
 
 def _default_size(settings: Settings) -> int:

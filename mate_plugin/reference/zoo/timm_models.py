@@ -37,6 +37,8 @@ def create(blueprint: Blueprint, size: int, weights: str | None) -> nn.Module:
 
 
 def _blueprint(name: str, options: dict[str, Any], own: dict[str, Any]) -> Blueprint:
+    if options.get("in_chans", own["input_size"][0]) != 3:
+        raise ValueError(f"This {name} is not a model of RGB images. Choose another backbone.")
     config, size = {"name": name, "options": options}, own["input_size"][-1]
     return Blueprint("timm", config, size, [*own["mean"]], [*own["std"]], own["crop_pct"] or 1.0)
 

@@ -4,29 +4,42 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .blueprint import Blueprint, downloading
 
 
 def describe(name: str) -> Blueprint:
+    """The preprocessing is read off what the model's own processor makes of plain colours."""
     import transformers
+    from PIL import Image
 
     with downloading(name), _quietly():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config = getattr(config, "vision_config", config)
-    if not hasattr(config, "num_channels"):
-        raise ValueError(f"{name} is not an image model: its type is {config.model_type}.")
+    if getattr(config, "num_channels", None) != 3:
+        raise ValueError(f"{name} is not a model of RGB images: its type is {config.model_type}.")
+    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+        raise ValueError(
+            f"{name} does not say how to preprocess images. Add that with "
+            "AutoImageProcessor.from_pretrained(NAME).save_pretrained(FOLDER)."
+        )
     with downloading(name), _quietly():
         own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    resized = _side(own.size)
-    size = _side(own.crop_size) if getattr(own, "do_center_crop", False) else resized
-    crop = (getattr(own, "crop_pct", None) if size < 384 else None) or size / resized
-    mean, std = (own.image_mean, own.image_std) if own.do_normalize else ([0] * 3, [1] * 3)
+        colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+        pixels = own(colours, return_tensors="pt").pixel_values
+    size = pixels.shape[-1]
+    black, white, red = pixels[:, :, size // 2, size // 2].double()
+    if not red.allclose(torch.cat([white[:1], black[1:]]), atol=1e-4):
+        raise ValueError(f"{name} does not take its colours as RGB. Choose another backbone.")
+    mean, std = ((x / (white - black)).round(decimals=5).tolist() for x in (-black, 1))
+    crop = (getattr(own, "crop_pct", None) if size < 384 else None) or size / _side(own.size)
     settings = json.loads(config.to_json_string(use_diff=False))
-    return Blueprint("transformers", _public(settings), size, [*mean], [*std], crop)
+    return Blueprint("transformers", _public(settings), size, mean, std, crop)
 
 
 def create(blueprint: Blueprint, size: int, weights: str | None) -> nn.Module:
@@ -34,27 +47,23 @@ def create(blueprint: Blueprint, size: int, weights: str | None) -> nn.Module:
     import transformers
 
     settings = _public(blueprint.config) | (
-        {"mask_ratio": 0} if "mask_ratio" in blueprint.config else {}
+        {"mask_ratio": 0.0} if "mask_ratio" in blueprint.config else {}
     )
     config = transformers.AutoConfig.for_model(**settings)
     how = {"trust_remote_code": False, "dtype": "float32"}
-    kind = transformers.MODEL_MAPPING[type(config)]
-    kind = kind[0] if isinstance(kind, tuple) else kind
-    # A classifier's checkpoint has no weights for the dense pooler, which would stay random.
-    if (
-        "add_pooling_layer" in inspect.signature(kind).parameters
-        and "swin" not in config.model_type
-    ):
-        how["add_pooling_layer"] = False
+    missing: list[str] = []
     if weights:
         with downloading(weights), _quietly():
             model, found = transformers.AutoModel.from_pretrained(
                 weights, config=config, output_loading_info=True, **how
             )
-        if missing := sorted(found["missing_keys"]):
-            raise OSError(f"{weights} has no weights for {len(missing)} keys, first {missing[0]}.")
+        missing = sorted(found["missing_keys"])
     else:
         model = transformers.AutoModel.from_config(config, **how)
+    if hasattr(getattr(model, "pooler", None), "dense"):  # ViT's, which most checkpoints leave out
+        model.pooler = None
+    if missing := [key for key in missing if key in model.state_dict()]:
+        raise OSError(f"{weights} has no weights for {len(missing)} keys, first {missing[0]}.")
     can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     if can_resize and size != blueprint.size:
         model.register_forward_pre_hook(_at_any_size, with_kwargs=True)
