@@ -4,8 +4,8 @@ from . import heads
 from .classifier import FewShotClassifier
 from .embedding import MATEEmbedder
 from .film import DualBatchNorm, FiLMInjector, FiLMValues
-from .model import Episode, MATEModel
-from .task import Task
+from .model import MATEModel
+from .task import Episode, Task
 from .wrap import load_adapter, wrap_backbone
 
 __all__ = [

@@ -6,7 +6,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 from types import MethodType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,39 +21,13 @@ from .conditioned import ConditionedModel
 from .film import FiLMValues
 from .refine import CHUNK_SIZE, Refining
 from .support import Labels
-from .task import Task
+from .task import Episode, Task, check_rows
 
 _NOT_IMAGES = (str, PathLike, int, float, type(None), torch.dtype, torch.device)
 
 
 class _Omitted(Enum):
     TASK = "no task was passed"
-
-
-class Episode(NamedTuple):
-    """The conditioned outputs for a support and a query set, and their task's embedding.
-
-    Attributes:
-        support: The backbone's output for the support set, with the task axis if it had one.
-        query: Likewise for the queries.
-        embedding: (d,) or (T, d). `task` gives it as a `Task`.
-
-    Examples:
-        >>> from mate_plugin import wrap_backbone
-        >>> support, query = torch.randn(4, 8), torch.randn(6, 8)
-        >>> net = wrap_backbone(nn.BatchNorm1d(8), support)
-        >>> episode = net(query, support_images=support, support_labels=[0, 0, 1, 1])
-        >>> episode.query.shape, episode.task.embedding.shape
-        (torch.Size([6, 8]), torch.Size([8]))
-    """
-
-    support: Any
-    query: Any
-    embedding: Tensor
-
-    @property
-    def task(self) -> Task:
-        return Task(self.embedding)
 
 
 class MATEModel(Overlay):
@@ -332,7 +306,7 @@ class MATEModel(Overlay):
         takes_images = isinstance(images, Tensor) and "." not in (method or "")
         stacked = takes_images and args[0].ndim == interface.image_dims + 1
         if isinstance(task, Task):
-            _check_rows(task, images, stacked)
+            check_rows(task, images, stacked)
         if stacked:
             leading = args[0].shape[:2]
             args, kwargs = merge_task_axis((args, kwargs), leading)
@@ -383,21 +357,3 @@ def _forgotten(*args: Any, **kwargs: Any) -> None:
 
 def _before_loading(net: MATEModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
     net.mate.fill_in(state, f"{prefix}mate.")
-
-
-def _check_rows(task: Task, images: Any, stacked: bool) -> None:
-    if len(task) == 1 and task.index is None:
-        return
-    if not isinstance(images, Tensor):
-        raise TypeError("With several tasks, the first argument must be one tensor of images.")
-    if not stacked and task.index is None:
-        raise ValueError(
-            f"There are {len(task)} tasks for a flat batch of {len(images)} images, and no way to "
-            "tell whose rows are whose. Pass images as (tasks, rows, …), or pass task[index] with "
-            "each row's task number."
-        )
-    if len(task) != len(images):
-        raise ValueError(
-            f"The task has {len(task)} entries, but the images' first axis has {len(images)} "
-            f"{'tasks' if stacked else 'rows'}. They must match."
-        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,6 +73,52 @@ class Task:
         index = None if self.index is None else self.index.to(embedding.device)
         film = self.film and replace(self.film, tensor=self.film.tensor.to(target))
         return Task(embedding, index, film)
+
+
+class Episode(NamedTuple):
+    """The conditioned outputs for a support and a query set, and their task's embedding.
+
+    Attributes:
+        support: The backbone's output for the support set, with the task axis if it had one.
+        query: Likewise for the queries.
+        embedding: (d,) or (T, d). `task` gives it as a `Task`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from mate_plugin import wrap_backbone
+        >>> support, query = torch.randn(4, 8), torch.randn(6, 8)
+        >>> net = wrap_backbone(nn.BatchNorm1d(8), support)
+        >>> episode = net(query, support_images=support, support_labels=[0, 0, 1, 1])
+        >>> episode.query.shape, episode.task.embedding.shape
+        (torch.Size([6, 8]), torch.Size([8]))
+    """
+
+    support: Any
+    query: Any
+    embedding: Tensor
+
+    @property
+    def task(self) -> Task:
+        return Task(self.embedding)
+
+
+def check_rows(task: Task, images: Any, stacked: bool) -> None:
+    """That each image has one task. `stacked` images are (tasks, rows, …)."""
+    if len(task) == 1 and task.index is None:
+        return
+    if not isinstance(images, Tensor):
+        raise TypeError("With several tasks, the first argument must be one tensor of images.")
+    if not stacked and task.index is None:
+        raise ValueError(
+            f"There are {len(task)} tasks for a flat batch of {len(images)} images, and no way to "
+            "tell whose rows are whose. Pass images as (tasks, rows, …), or pass task[index] with "
+            "each row's task number."
+        )
+    if len(task) != len(images):
+        raise ValueError(
+            f"The task has {len(task)} entries, but the images' first axis has {len(images)} "
+            f"{'tasks' if stacked else 'rows'}. They must match."
+        )
 
 
 torch.serialization.add_safe_globals([Task])

@@ -132,7 +132,9 @@ def test_a_large_class_keeps_its_own_images():
     classes, ranks = torch.randn(2, 64), torch.tensor([0] * 30 + [1] * 3)
     support, query = (classes[r] + 1.5 * torch.randn(len(r), 64) for r in (ranks, ranks.repeat(20)))
     classifier = FewShotClassifier(nn.LayerNorm(64), steps=0).fit(support, ranks)
-    assert classifier.score(query, ranks.repeat(20)) > 0.95
+    with_bias = classifier.score(query, ranks.repeat(20))
+    classifier.head.bias.zero_()
+    assert with_bias > classifier.score(query, ranks.repeat(20)) + 0.05
 
 
 def test_other_kinds_of_label():

@@ -112,7 +112,7 @@ def test_code_blocks_run_in_order(page, data, tmp_path, monkeypatch):
     run_page(page, data, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/hosts.md", "docs/saving.md"])
+@pytest.mark.parametrize("name", ["docs/hosts.md", "docs/refinement.md", "docs/saving.md"])
 def test_the_pages_fail_if_calls_ignore_the_task(name, data, tmp_path, monkeypatch):
     call = MATEModel._call
 
