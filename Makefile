@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint api docs benchmark
 
 demo: .venv/core-installed
 	$(BIN)/mate-plugin demo
@@ -14,6 +14,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+api: .venv/dev-installed
+	$(BIN)/python docs/api_page.py
 
 docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict

@@ -21,20 +21,4 @@ validation:
   omitted_files: warn
   anchors: warn
   unrecognized_links: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            docstring_section_style: list
-            docstring_options:
-              warn_missing_types: false
+exclude_docs: "*.py"

@@ -14,8 +14,10 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from mate_plugin import FewShotClassifier
-from mate_plugin.reference import interval, load_backbone
+from mate_plugin.reference import interval
 from mate_plugin.reference.memory import keep_freed_memory
+from mate_plugin.reference.photos.fit import backbone_to_fit
+from mate_plugin.reference.trained import DEFAULT_BACKBONE
 
 from .measure import DEVICE, kept, row, table
 from .refinement import classes_in, features_of
@@ -23,16 +25,16 @@ from .refinement import classes_in, features_of
 WAY, SHOT, QUERIES, BINS = 10, 5, 12, 10
 
 
-default_backbone = cache(load_backbone)
+default_backbone = cache(partial(backbone_to_fit, DEFAULT_BACKBONE, None, DEVICE))
 
 
 def episode(folder, number):
-    backbone, preprocess = default_backbone()
+    backbone, preprocess, _ = default_backbone()
     classes, rng = classes_in(folder), np.random.default_rng([number, *folder.name.encode()])
     chosen = rng.choice(len(classes), WAY, replace=False)
     files = np.stack([rng.choice(classes[c], SHOT + QUERIES, replace=False) for c in chosen], 1)
     images, labels = preprocess.read(files.ravel()).to(DEVICE), np.arange(files.size) % WAY
-    n, features = WAY * SHOT, features_of(backbone.to(DEVICE), images).cpu().numpy()
+    n, features = WAY * SHOT, features_of(backbone, images).cpu().numpy()
     ours = FewShotClassifier(backbone).fit(images[:n], labels[:n])
     theirs = LogisticRegression(max_iter=1000).fit(features[:n], labels[:n])
     found = {"estimate": np.divide(*ours.held_out_)}

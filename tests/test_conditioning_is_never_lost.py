@@ -166,7 +166,13 @@ def test_functional_call():
     assert isinstance(net.gain, nn.Parameter) and net.gain == 1
 
 
-def test_data_parallel_replicas(monkeypatch):
+def summed_gradients(nets):
+    each = [gradients(net) for net in nets]
+    return {name: sum(one[name] for one in each) for name in each[0]}
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_data_parallel_replicas(monkeypatch, training):
     """DataParallel's own replicate, threads and gather, with the CPU standing in for two GPUs."""
     import importlib
 
@@ -176,8 +182,8 @@ def test_data_parallel_replicas(monkeypatch):
         "_broadcast_coalesced_reshape",
         lambda tensors, devices, detach=False: [[t.clone() for t in tensors] for _ in devices],
     )
-    net, (support, labels, query) = trained().eval(), episode(2)
-    replicas = replicating.replicate(net, [0, 1])
+    net, (support, labels, query) = trained().train(training), episode(2)
+    oracles, replicas = [reference_copy(net) for _ in range(2)], replicating.replicate(net, [0, 1])
 
     def share(t):
         chunk = slice(t, t + 1)
@@ -187,36 +193,39 @@ def test_data_parallel_replicas(monkeypatch):
 
     with ThreadPoolExecutor(2) as pool:
         found = torch.cat([result.query for result in pool.map(share, range(2))])
-    oracle = reference_copy(net)
-    expected = conditioned(oracle, query, oracle.embed_task(support, labels))
+    shares = zip(oracles, support.split(1), labels.split(1), query.split(1), strict=True)
+    expected = torch.cat([conditioned(o, q, o.embed_task(s, y)) for o, s, y, q in shares])
     found.sum().backward()
     expected.sum().backward()
-    assert_close((found, gradients(net)), (expected, gradients(oracle)))
+    assert_close((found, gradients(net)), (expected, summed_gradients(oracles)))
     with pytest.raises(ValueError, match="leading task axis"):
         replicas[0](query[0], support_images=support[0], support_labels=labels[0])
 
 
-def _one_of_two_processes(rank, folder, frozen):
+def _one_of_two_processes(rank, folder, frozen, training):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(0)
-    net, episodes = trained(freeze_backbone=frozen).eval(), [episode(2), episode(2)]
-    oracle, parallel = reference_copy(net), nn.parallel.DistributedDataParallel(net)
+    net, episodes = trained(freeze_backbone=frozen).train(training), [episode(2), episode(2)]
+    oracles, parallel = (
+        [reference_copy(net) for _ in episodes],
+        nn.parallel.DistributedDataParallel(net),
+    )
     for _ in range(2):  # the second step fails if the first left a parameter unused
         net.zero_grad()
         support, labels, query = episodes[rank]
         result = parallel(query, support_images=support, support_labels=labels)
         (result.query.sin().sum() + net.film_penalty(result.task, 1.0)).backward()
-    for support, labels, query in episodes:
+    for oracle, (support, labels, query) in zip(oracles, episodes, strict=True):
         task = oracle.embed_task(support, labels)
         loss = conditioned(oracle, query, task).sin().sum() + oracle.film_penalty(task, 1.0)
         (loss / 2).backward()
-    assert_close(gradients(net), gradients(oracle))
+    assert_close(gradients(net), summed_gradients(oracles))
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_two_processes_with_default_settings(tmp_path, frozen):
-    torch.multiprocessing.spawn(_one_of_two_processes, (tmp_path, frozen), nprocs=2)
+@pytest.mark.parametrize(("frozen", "training"), [(False, False), (False, True), (True, True)])
+def test_two_processes_with_default_settings(tmp_path, frozen, training):
+    torch.multiprocessing.spawn(_one_of_two_processes, (tmp_path, frozen, training), nprocs=2)
 
 
 @pytest.mark.parametrize("tasks", [1, 2])

@@ -14,6 +14,7 @@ from oracle import clone
 from PIL import Image
 
 from mate_plugin import MATEModel, Task
+from mate_plugin.heads import R2D2Head
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -105,6 +106,9 @@ def run_page(page, data, tmp_path, monkeypatch):
     names = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, str(page), "exec"), names)
+    if page.name == "README.md":  # too short to carry asserts
+        head, features = names["head"], names["backbone"](names["support"])
+        assert not torch.allclose(head.weights, R2D2Head().fit(features, names["labels"]).weights)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
@@ -112,7 +116,9 @@ def test_code_blocks_run_in_order(page, data, tmp_path, monkeypatch):
     run_page(page, data, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["docs/hosts.md", "docs/refinement.md", "docs/saving.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/hosts.md", "docs/refinement.md", "docs/saving.md"]
+)
 def test_the_pages_fail_if_calls_ignore_the_task(name, data, tmp_path, monkeypatch):
     call = MATEModel._call
 
@@ -122,3 +128,8 @@ def test_the_pages_fail_if_calls_ignore_the_task(name, data, tmp_path, monkeypat
     monkeypatch.setattr(MATEModel, "_call", ignoring)
     with pytest.raises(AssertionError):
         run_page(ROOT / name, data, tmp_path, monkeypatch)
+
+
+def test_the_api_page_is_that_of_todays_docstrings():
+    script = runpy.run_path(str(ROOT / "docs/api_page.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run `make api`."

@@ -266,11 +266,12 @@ def test_interval():
     assert f"{interval(np.array([1.0, 2, 3, 4]))}" == "2.50 ± 1.27"
 
 
-def test_the_demo(tmp_path, capsys):
-    main(["demo", "--steps", "4", "--picture", str(tmp_path / "demo.svg")])
+def test_mate_wins_the_demo(tmp_path, capsys):
+    main(["demo", "--steps", "150", "--picture", str(tmp_path / "demo.svg")])
     accuracies = re.findall(r"  (\d+\.\d\d ± \d\.\d\d)", capsys.readouterr().out)
     texts = list(ElementTree.parse(tmp_path / "demo.svg").getroot().itertext())
-    assert len(accuracies) == 4 and set(accuracies) <= set(texts)
+    plain, mean, mate, another = (float(accuracy.split()[0]) for accuracy in accuracies)
+    assert set(accuracies) <= set(texts) and mate > max(plain, mean, another) + 5
 
 
 @pytest.mark.skipif(not CIFAR_FS.exists(), reason="needs CIFAR-FS")

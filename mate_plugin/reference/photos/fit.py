@@ -7,17 +7,21 @@ import tempfile
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from ... import FewShotClassifier
+from ..._torch.precision import has_fast_bfloat16
 from ...svm import check_size
-from ..data import DataError
+from ..data import DataError, Preprocess
 from ..data.catalogue import split_called
 from ..data.folders import class_level, has_images_below, read_classes
 from ..data.pixels import levels_of
 from ..trained import DEFAULT_BACKBONE, backbone_called
 from ..training.world import pick_device
+from ..zoo import Blueprint
 from .model import PhotoModel, require_free
 
 
@@ -58,14 +62,23 @@ def fit(
     print(
         f"Fitting {backbone} to {len(files)} photos in {len(set(labels))} classes", file=sys.stderr
     )
-    where = pick_device(device)
-    model, preprocess, blueprint = backbone_called(backbone, image_size)
+    model, preprocess, blueprint = backbone_to_fit(backbone, image_size, pick_device(device))
     preprocess = replace(preprocess, levels=levels_of(files))
     images = preprocess.read(files)
-    model.to(where).to(memory_format=torch.channels_last)
     classifier = FewShotClassifier(model, steps=steps, progress=True).fit(images, labels)
     PhotoModel(classifier, blueprint, preprocess).save(out)
     print(f"Saved in {out}.", _estimate(*classifier.held_out_, len(files)), sep="\n")
+
+
+def backbone_to_fit(
+    name: str, size: int | None, device: torch.device
+) -> tuple[nn.Module, Preprocess, Blueprint]:
+    """On a CPU, fused attention's backward pass takes three times as long as plain products."""
+    model, preprocess, blueprint = backbone_called(name, size)
+    is_faster = device.type == "cpu" and has_fast_bfloat16(device) and (preprocess.size or 0) <= 256
+    if is_faster and blueprint.library == "transformers":
+        cast(Any, model).set_attn_implementation("eager")
+    return model.to(device).to(memory_format=torch.channels_last), preprocess, blueprint
 
 
 def _require_writable(out: Path, photos: Path) -> None:
