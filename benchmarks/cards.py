@@ -86,12 +86,16 @@ def main():
     backbone, preprocess = load_backbone("timm/resnet18.a1_in1k", 64)
     backbone.to(memory_format=torch.channels_last)
     cards, results = Cards(options.cards, preprocess), {}
-    for number, name in enumerate(MODELS):
-        for seed in range(3 if name in ("MATE", "Task-blind FiLM") else 1):
-            path = options.out / f"{options.split}.{number}.{seed}.json"
-            found = kept(path, partial(scores, name, seed, backbone, cards, options.split))
-            for variant, accuracies in (found or {}).items():
-                results.setdefault(variant, []).append(accuracies)
+    jobs = {
+        options.out / f"{options.split}.{number}.{seed}.json": partial(
+            scores, name, seed, backbone, cards, options.split
+        )
+        for number, name in enumerate(MODELS)
+        for seed in range(3 if name in ("MATE", "Task-blind FiLM") else 1)
+    }
+    for found in kept(jobs).values():
+        for variant, accuracies in found.items():
+            results.setdefault(variant, []).append(accuracies)
     table("3-way 5-shot", "model", "episodes", "accuracy", "each seed", "difference", "from")
     for variant, seeds in results.items():
         base = variant.partition(",")[0] if "," in variant else "Task-blind FiLM"

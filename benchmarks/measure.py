@@ -3,7 +3,8 @@
 import json
 import statistics
 import time
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, product
 
 import torch
 
@@ -57,20 +58,21 @@ def require_same(found, expected, tolerance):
     return f"{error:.0e}"
 
 
-def kept(path, compute):
-    """`compute()`, or what it gave before. None while another process is at work on it."""
+def kept(jobs):
+    """What each function in `jobs` gives, or gave before, by the path at which it is kept.
+
+    Several processes can share the work: each skips what another has begun, and waits at the end.
+    """
     from filelock import FileLock, Timeout
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(path.with_name(f".{path.name}.lock"), timeout=0):
+    for timeout, (path, compute) in product((0, -1), jobs.items()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout), FileLock(path.with_name(f".{path.name}.lock"), timeout=timeout):
             if not path.exists():
                 content = json.dumps(compute()).encode()
                 with atomic_write(path) as file:
                     file.write(content)
-    except Timeout:
-        return None
-    return json.loads(path.read_text())
+    return {path: json.loads(path.read_text()) for path in jobs}
 
 
 def table(title, *columns):

@@ -59,10 +59,13 @@ def main():
     parser.add_argument("--episodes", type=int, default=2, help="in each domain")
     options, results = parser.parse_args(), defaultdict(list)
     keep_freed_memory()
-    for number in range(options.episodes):
-        for folder in options.folders:
-            path = options.out / f"{folder.name}.{number}.json"
-            results[folder.name] += filter(None, [kept(path, partial(episode, folder, number))])
+    jobs = {
+        options.out / f"{folder.name}.{number}.json": partial(episode, folder, number)
+        for number in range(options.episodes)
+        for folder in options.folders
+    }
+    for path, found in kept(jobs).items():
+        results[path.stem.rpartition(".")[0]].append(found)
     columns = "logistic regression", "ours", "difference", "estimate", "calibration error", "theirs"
     table("Percent", "domain", *columns)
     for name, episodes in (results | {"all": [e for d in results.values() for e in d]}).items():

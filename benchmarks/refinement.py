@@ -139,7 +139,7 @@ def accuracies(folder, setting, number, conv4):
 
 def measure(name, setting, folders, out, conv4):
     """Domain by domain within each round, so that a run cut short is still balanced."""
-    results = defaultdict(list)
+    jobs, domains, results = {}, [], defaultdict(list)
     large_enough = [
         folder
         for folder in folders
@@ -148,9 +148,13 @@ def measure(name, setting, folders, out, conv4):
     ]
     for number in range(setting.pairs):
         for folder in large_enough:
-            domain = f"{folder.parent.name}-" * (folder.name in ("val", "test")) + folder.name
+            domains.append(
+                f"{folder.parent.name}-" * (folder.name in ("val", "test")) + folder.name
+            )
             scores = functools.partial(accuracies, folder, setting, number, conv4)
-            results[domain] += kept(out / f"{name}.{domain}.{number}.json", scores) or []
+            jobs[out / f"{name}.{domains[-1]}.{number}.json"] = scores
+    for domain, pair in zip(domains, kept(jobs).values(), strict=True):
+        results[domain] += pair
     return results
 
 
