@@ -36,6 +36,7 @@ _LENGTH, _C, _EPSILON = 10.0, 0.1, 1.0  # of the SVM's features, and its setting
 _FEWEST_VIEWS = 15  # in one step
 _SHOTS, _VARIETY = 4, 0.3  # in the steps on a large support set
 _LEAST_SPREAD_IN_BFLOAT16 = 0.01
+_TIGHT = 0.45  # variance within the classes over all variance: below it, little is left to gain
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class _Search:
             if step >= first_averaged:
                 average += position.detach() / (steps - first_averaged)
             after_step()
-        return _reach(before) * units * average
+        return _reach(before) * _room(before, self.labels) * units * average
 
     @torch.no_grad()
     def _safe_rate(self, inputs: tuple, features: Tensor, direction: Tensor) -> float:
@@ -258,6 +259,17 @@ def _reach(features: Tensor) -> Tensor:
     """How much of the way to go: all where the backbone sees the images as alike, else a third."""
     spread = features.var(0).sum()  # one minus the mean cosine between two images
     return (1.5 - 1.67 * spread).clamp(1 / 3, 1)
+
+
+def _room(features: Tensor, labels: Tensor) -> float:
+    """1, but near 0 where each class is already a tight cluster, and a change can only do harm."""
+    if len(labels) == len(labels.unique()):
+        return 1.0
+    features = _centred(features).cpu()
+    sums = features.new_zeros(int(labels.max()) + 1, features.shape[1]).index_add(0, labels, features)
+    means = sums / labels.bincount()[:, None]
+    within = (features - means[labels]).square().sum() / (len(labels) - len(means))
+    return min(1.0, float(within / (features.var(0).sum() + 1e-12)) / _TIGHT) ** 4
 
 
 def _require_finite(tensor: Tensor) -> None:
