@@ -91,7 +91,7 @@ def main():
             scores, name, seed, backbone, cards, options.split
         )
         for number, name in enumerate(MODELS)
-        for seed in range(1 if name == "No adapter" else 3)
+        for seed in range(3 if name in ("MATE", "Task-blind FiLM") else 1)
     }
     for found in kept(jobs).values():
         for variant, accuracies in found.items():
