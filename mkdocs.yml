@@ -2,6 +2,7 @@ site_name: mate_plugin
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 nav:
   - index.md
   - photos.md
@@ -15,7 +16,7 @@ nav:
   - method.md
   - results.md
   - speed.md
-  - api.md
+  - API reference: api.md
   - code.md
 validation:
   omitted_files: warn
