@@ -262,14 +262,15 @@ def _reach(features: Tensor) -> Tensor:
 
 
 def _room(features: Tensor, labels: Tensor) -> float:
-    """1, but near 0 where each class is already a tight cluster, and a change can only do harm."""
+    """1, but small where each class is already a tight cluster, and a large change does harm."""
     if len(labels) == len(labels.unique()):
         return 1.0
     features = _centred(features).cpu()
     sums = features.new_zeros(int(labels.max()) + 1, features.shape[1]).index_add(0, labels, features)
     means = sums / labels.bincount()[:, None]
     within = (features - means[labels]).square().sum() / (len(labels) - len(means))
-    return min(1.0, float(within / (features.var(0).sum() + 1e-12)) / _TIGHT) ** 4
+    share = float(within / (features.var(0).sum() + 1e-12))
+    return min(1.0, max(0.05, (share / _TIGHT) ** 4))
 
 
 def _require_finite(tensor: Tensor) -> None:

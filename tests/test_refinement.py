@@ -228,7 +228,7 @@ def test_classes_that_are_tight_clusters_already_are_left_nearly_alone():
     net, labels = fresh(), torch.arange(3).repeat(4)
     centres, noise = torch.randn(3, 3, 8, 8).double()[labels], torch.randn(12, 3, 8, 8).double()
     tight, loose = (refined(net, centres + size * noise, labels).film for size in (0.1, 3))
-    assert tight.tensor.norm() < 0.01 * loose.tensor.norm()
+    assert tight.tensor.norm() < 0.1 * loose.tensor.norm()
 
 
 def test_images_that_are_all_the_same_change_nothing():

@@ -83,7 +83,7 @@ class Adapter(FullPrecision):
     def embed(self, features: Tensor, labels: Labels) -> Tensor:
         """Generators that learned from the paper's embedding go on getting it."""
         may_be_older = self.film is not None and self.embedder.kind == "relevance"
-        is_older = may_be_older and not run_eagerly(bool, self.reads_relevance)
+        is_older = may_be_older and not run_eagerly(Tensor.item, self.reads_relevance)
         return (self.papers_embedder if is_older else self.embedder)(features, labels)
 
     def values(self, task: Task) -> FiLMValues:
