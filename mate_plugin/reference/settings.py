@@ -198,7 +198,7 @@ def _fast(settings: Settings) -> tuple[StagePlan, StagePlan]:
     steps = 6000 if settings.backbone == "conv4" else 18_000
     baseline = StagePlan("baseline", steps, rate=0.05, batch=128, whole_classes=True)
     # A trained backbone loses validation accuracy at a higher rate: Conv-4 at 1e-3, and ResNet-12
-    # already at 2e-4.
+    # already at 2e-4. Conv-4 also does if only the adapter's rate is ten times higher.
     length, rate = (200, 3e-5) if settings.backbone == "resnet12" else (600, 2e-4)
     if settings.frozen:
         length, rate = 400, 2e-3
