@@ -104,9 +104,12 @@ def write_photos(folder, classes, each):
 
 
 def command(*words):
-    """The wall time and the peak resident memory of a whole process."""
-    code = "import resource, sys; from mate_plugin.reference.cli import main; main(sys.argv[1:]); "
-    code += "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    """The wall time and the peak resident memory of a whole process, on Linux.
+
+    getrusage would give this process's peak, which a child inherits.
+    """
+    code = "import sys; from mate_plugin.reference.cli import main; main(sys.argv[1:]); "
+    code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     start = time.perf_counter()
     done = subprocess.run([sys.executable, "-c", code, *words], check=True, capture_output=True)
     return f"{time.perf_counter() - start:.0f} s", f"{int(done.stdout.split()[-1]) / 2**20:.1f} GB"
