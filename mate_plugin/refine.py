@@ -263,11 +263,11 @@ def _reach(features: Tensor) -> Tensor:
 
 def _room(features: Tensor, labels: Tensor) -> float:
     """1, but small where each class is already a tight cluster, and a large change does harm."""
-    if len(labels) == len(labels.unique()):
+    counts, features = labels.bincount(), _centred(features).cpu()
+    if len(counts) == len(labels):
         return 1.0
-    features = _centred(features).cpu()
-    sums = features.new_zeros(int(labels.max()) + 1, features.shape[1]).index_add(0, labels, features)
-    means = sums / labels.bincount()[:, None]
+    sums = features.new_zeros(len(counts), features.shape[1]).index_add(0, labels, features)
+    means = sums / counts[:, None]
     within = (features - means[labels]).square().sum() / (len(labels) - len(means))
     share = float(within / (features.var(0).sum() + 1e-12))
     return min(1.0, max(0.05, (share / _TIGHT) ** 4))
