@@ -22,7 +22,7 @@ from .adapter import Adapter
 from .adapter.interface import take_rows
 from .augment import Augment, View, are_images, jiggle, smaller, view_for
 from .film import FiLMValues
-from .support import Labels
+from .support import Labels, rows_by_class
 from .task import Task
 
 STEPS, CHUNK_SIZE = 24, 32
@@ -217,7 +217,7 @@ class _Search:
     def _batches(self, before: Tensor) -> Iterator[Tensor]:
         """The rows of each step, as many of each class: of all, or of a few similar ones."""
         count, size = len(self.labels), self.chunk_size
-        members = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
+        members = rows_by_class(self.labels)
         most, shuffled = max(map(len, members)), partial(torch.randperm, generator=self.generator)
 
         def draw(rows: Tensor, shots: int) -> Tensor:
@@ -263,12 +263,11 @@ def _reach(features: Tensor) -> Tensor:
 
 def _room(features: Tensor, labels: Tensor) -> float:
     """1, but small where each class is already a tight cluster, and a large change does harm."""
-    counts, features = labels.bincount(), _centred(features).cpu()
-    if len(counts) == len(labels):
+    members, features = rows_by_class(labels), _centred(features).cpu()
+    if len(members) == len(labels):
         return 1.0
-    sums = features.new_zeros(len(counts), features.shape[1]).index_add(0, labels, features)
-    means = sums / counts[:, None]
-    within = (features - means[labels]).square().sum() / (len(labels) - len(means))
+    squares = sum((features[rows] - features[rows].mean(0)).square().sum() for rows in members)
+    within = squares / (len(labels) - len(members))
     share = float(within / (features.var(0).sum() + 1e-12))
     return min(1.0, max(0.05, (share / _TIGHT) ** 4))
 

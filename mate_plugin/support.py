@@ -84,3 +84,8 @@ def require_finite(features: Tensor, name: str) -> None:
             f"The {name} are not finite: NaN or infinity in {len(broken)} images, first in image "
             f"{image} of task {task}. Check the images, and whether training has diverged."
         )
+
+
+def rows_by_class(ranks: Tensor) -> tuple[Tensor, ...]:
+    """Each class's rows, in order, for labels that count from 0."""
+    return ranks.argsort(stable=True).split(ranks.bincount().tolist())

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from .._torch.precision import at_least_float32
 from ..heads import R2D2Head
+from ..support import rows_by_class
 
 _RIDGE, _MOST_FOLDS = 0.3, 10
 _BIAS = 0.2  # times a class's share: the centre lies inside a large class, which lowers its scores
@@ -42,7 +43,7 @@ class Readout(nn.Module):
 def cross_validated(features: Tensor, ranks: Tensor) -> tuple[int, int]:
     """Right answers, and images tried. Every fold leaves each class an image."""
     folds = torch.full_like(ranks, -1)
-    for rows in ranks.argsort(stable=True).split(ranks.bincount().tolist()):
+    for rows in rows_by_class(ranks):
         if len(rows) > 1:
             folds[rows] = torch.arange(len(rows)) * min(len(rows), _MOST_FOLDS) // len(rows)
     right = 0
