@@ -27,6 +27,7 @@ def seconds(*functions, budget=2.0, rounds=3):
     if max(first) < 5:  # the heap takes a few rounds to reach its size
         first = [min(once(function) for _ in range(2)) for function in functions]
     repeats = [max(1, int(0.05 / taken)) for taken in first]
+    budget /= 8 if DEVICE.type == "cuda" else 1  # where calls are short
     times, deadline = [[] for _ in functions], time.perf_counter() + budget
     while len(times[-1]) < rounds * repeats[-1] or time.perf_counter() < deadline:
         for function, count, taken in zip(functions, repeats, times, strict=True):

@@ -64,8 +64,8 @@ def forward_and_backward(head, query, support, labels):
 
 def _beside_others(title, sides, inputs):
     """`sides` are ours, qpth's and cvxpylayers', each a function of `inputs(shape)`."""
-    if not find_spec("qpth") or not find_spec("cvxpylayers"):
-        print(f"\n{title}: skipped without qpth and cvxpylayers")
+    if not find_spec("qpth"):
+        print(f"\n{title}: skipped without qpth")
         return
     columns = ("ours", "qpth", "cvxpylayers", "our difference", "qpth's difference")
     table(title, "tasks, way, shot, d", *columns)
@@ -76,7 +76,7 @@ def _beside_others(title, sides, inputs):
         errors = require_same(ours(), converged, 2e-2), f"{distance(qpth(), converged):.0e}"
         mine, theirs = seconds(ours, qpth, rounds=1 if shape[1] * shape[2] > 75 else 3)
         reference = "not run"
-        if shape[1] ** 2 * shape[2] <= 400:  # it takes minutes beyond that
+        if DEVICE.type == "cpu" and shape[1] ** 2 * shape[2] <= 400:  # or it takes minutes
             require_same(cvx(), ours(), 1e-3)
             reference = f"{once(cvx) / mine:,.0f}×"
         row(str(shape)[1:-1], ms(mine), f"{theirs / mine:.1f}×", reference, *errors)

@@ -49,16 +49,17 @@ class _TaskBatchNorm(torch.autograd.Function):
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weights, _, mean, variance = ctx.saved_tensors
     tasks, per_channel = len(weights), (-1, *[1] * (x.ndim - 2))
+    inverse_std = (variance + ctx.eps).rsqrt()
+    statistics = mean, variance, mean, inverse_std  # a CPU reads the first two, and CUDA the others
     sums = [
         torch.ops.aten.native_batch_norm_backward(
-            *chunk, mean, variance, None, None, False, ctx.eps, [False, True, True]
+            *chunk, *statistics, False, ctx.eps, [False, True, True]
         )[1:]
         for chunk in zip(gradient.chunk(tasks), x.chunk(tasks), weights, strict=True)
     ]
     for_weights, for_biases = (torch.stack(parts) for parts in zip(*sums, strict=True))
     if not ctx.needs_input_grad[0]:
         return None, for_weights, for_biases
-    inverse_std = (variance + ctx.eps).rsqrt()
     gains = weights * inverse_std
     if ctx.from_batch:  # the part through the statistics is itself a batch norm of x
         count = x.numel() // x.shape[1]
