@@ -223,10 +223,9 @@ def test_choosing_layers(options, paths):
         (Net, {"include": "layer9"}, "matches none.*blocks.0.bn"),
         (Net, {"exclude": "*"}, "leave no norm"),
         (Net, {"preset": "best"}, "preset must be"),
-        (lambda: torch.jit.script(nn.BatchNorm2d(3)), {}, "TorchScript"),
+        (lambda: nn.Sequential(Net(), torch.jit.ScriptModule()), {}, "TorchScript"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_wrapping_errors_name_the_cause(backbone, options, message):
     with pytest.raises(ValueError, match=message):
         trained(backbone(), **options)

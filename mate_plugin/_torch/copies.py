@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Number
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +20,12 @@ from .trees import leaves_in
 
 __all__ = ["BatchNorm", "BatchOrInstanceNorm"]
 
-Module = TypeVar("Module", bound=nn.Module)
-
 BUILT_IN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _DATA = (Tensor, np.ndarray, Number, str, type(None), torch.dtype, torch.device)
 
 
-def copy_of(module: Module, /, **attributes: Any) -> Module:
+def copy_of[Module: nn.Module](module: Module, /, **attributes: Any) -> Module:
     """`module`, as it would be with these attributes."""
     clone = _shallow_copy(module)
     if "forward" in module.__dict__:  # as accelerate's hooks set it, bound to the original
@@ -38,12 +36,12 @@ def copy_of(module: Module, /, **attributes: Any) -> Module:
     return clone
 
 
-def with_hook(module: Module, hook: Callable) -> Module:
+def with_hook[Module: nn.Module](module: Module, hook: Callable) -> Module:
     """A copy with one more forward hook, which runs last."""
     return copy_of(module, _forward_hooks={**module._forward_hooks, -2: hook})
 
 
-def with_forward(module: Module, forward: Callable) -> Module:
+def with_forward[Module: nn.Module](module: Module, forward: Callable) -> Module:
     """A copy that computes `forward`, between hooks that are still handed the original."""
     hooks = {
         kind: {key: partial(_call_as, module, hook) for key, hook in module.__dict__[kind].items()}
@@ -57,7 +55,7 @@ def with_forward(module: Module, forward: Callable) -> Module:
     return clone
 
 
-def at_rest(root: Module) -> Module:
+def at_rest[Module: nn.Module](root: Module) -> Module:
     """A copy of the whole tree, in eval mode, whose calls reach no gradient or buffer of `root`."""
     twins: dict[int, Any] = {id(module): _shallow_copy(module) for module in root.modules()}
     for module in root.modules():
@@ -149,7 +147,7 @@ class CopiedTree:
         self.copies[above][1]._modules[name] = layer
 
 
-def _shallow_copy(module: Module) -> Module:
+def _shallow_copy[Module: nn.Module](module: Module) -> Module:
     clone = object.__new__(type(module))
     clone.__dict__.update(module.__dict__)
     if module._compiled_call_impl is not None:  # bound to the original

@@ -5,12 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class World:
     rank: int = 0
     size: int = 1
 
-    def on_first(self, function: Callable[[], Result]) -> Result:
+    def on_first[Result](self, function: Callable[[], Result]) -> Result:
         """Run `function` in the first process, and give all its result or its error.
 
         Only that process touches the run's folder, so machines need no shared disk.
@@ -37,7 +35,7 @@ class World:
             raise outcome[1]
         return outcome[0]
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
