@@ -176,6 +176,34 @@ class Payload:
         return (os.getpid, ())
 
 
+def test_a_checkpoint_from_before_torch_1_6_opens_whole(tmp_path):
+    shared = torch.randn(4, 6)
+    kinds = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
+    contents = {"views": [shared[1:, ::2], shared.T], "empty": torch.zeros(0, 3), "epoch": 7}
+    contents |= {str(kind): (3 * torch.rand(5)).to(kind) for kind in kinds}
+    contents |= {"layer": torch.nn.BatchNorm2d(2).state_dict(keep_vars=True)}
+    path = tmp_path / "old.pth"
+    torch.save(contents, path, _use_new_zipfile_serialization=False)
+    found = checkpoints.load(path)
+    torch.testing.assert_close(found, contents, rtol=0, atol=0)
+    whole = path.read_bytes()
+    for length in (0, 10, 300, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="is damaged"):
+            checkpoints.load(path)
+
+
+def test_a_checkpoint_from_before_torch_1_6_runs_no_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"x": MakesAFolder()}, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match="could run code"):
+        checkpoints.load(tmp_path / "old.pth")
+    assert not (tmp_path / "made").exists()
+
+
 def test_checkpoints_never_run_code_and_state_their_format(tmp_path):
     for contents, message in [
         ({"embedding": Payload()}, "could run code"),

@@ -6,7 +6,7 @@ because they can be made to read raw bytes as object pointers; stand-ins rebuild
 
 import pickle
 from collections import OrderedDict, defaultdict
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def read_pickle(file: Node, *keys: str) -> dict[str, Any]:
     """The dictionary in `file`, with text for keys. It must have all of `keys`."""
     with file.open("rb") as stream:
         try:
-            content = _Unpickler(stream, encoding="bytes").load()
+            content = RestrictedUnpickler(stream, encoding="bytes").load()
         except _RefusedError as refused:
             raise DataError(
                 f"{file} asks for {refused}, which is refused because it could run code. "
@@ -97,9 +97,11 @@ ALLOWED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class RestrictedUnpickler(pickle.Unpickler):
+    allowed: ClassVar[dict[str, Any]] = ALLOWED
+
     def find_class(self, module: str, name: str) -> Any:
         known_as = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        if f"{known_as}.{name}" not in ALLOWED:
+        if f"{known_as}.{name}" not in self.allowed:
             raise _RefusedError(f"{module}.{name}")
-        return ALLOWED[f"{known_as}.{name}"]
+        return self.allowed[f"{known_as}.{name}"]

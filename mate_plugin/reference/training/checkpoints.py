@@ -1,9 +1,7 @@
 """Checkpoint files. Reading one never runs code."""
 
 import io
-import pickle
 import re
-import struct
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 from ...files import atomic_write
 from ..backbones import Conv4
 from ..network import BackboneWithHead
+from .old_format import read_old_format
 
 FORMAT_VERSION = 2
 
@@ -29,8 +28,13 @@ def load(path: Path) -> dict[str, Any]:
     if not _is_intact(data):
         raise ValueError(f"{path} is damaged: it fails its checksums. Restore it from a copy.")
     try:
-        contents = torch.load(data, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, struct.error):
+        if data.getbuffer()[:2] == b"PK":
+            contents = torch.load(data, map_location="cpu", weights_only=True)
+        else:
+            contents = read_old_format(data)
+    except MemoryError:
+        raise
+    except Exception:  # a damaged pickle can raise nearly any type
         raise ValueError(
             f"{path} is damaged, is not a checkpoint, or holds more than tensors. Objects are not "
             "loaded, because that could run code: save a state_dict."
