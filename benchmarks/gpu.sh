@@ -24,9 +24,23 @@ train() {
 
 once tests -m pytest -q tests/test_cuda.py
 once benchmarks -m benchmarks embedding head growth overhead specialized step scoring
-for recipe in fast paper; do
-    run=$out/$recipe
-    train --recipe $recipe --out "$run"
-    train --recipe $recipe --variant plain --init "$run" --out "$run-plain"
-    once "$recipe-val" -m mate_plugin compare "$run-plain" "$run" "$run:other-task" --split val
+
+with_control() {
+    local name=$1 run=$out/$1
+    shift
+    train --out "$run" "$@"
+    train --out "$run-plain" "$@" --variant plain --init "$run"
+    once "$name-val" -m mate_plugin compare "$run-plain" "$run" "$run:other-task" --split val
+}
+with_control paper --recipe paper
+with_control fast --recipe fast
+
+for pooled in no-pooled pooled; do
+    train --out "$out/$pooled-rotations" --variant baseline --$pooled --rotations
 done
+train --out "$out/pooled" --variant baseline --pooled
+once baselines-val -m mate_plugin compare "$out/fast:baseline" "$out"/{pooled,*-rotations} --split val
+for rate in 3e-4 2e-3; do
+    train --out "$out/adapter-$rate" --init "$out/fast" --adapter-lr $rate
+done
+once rates-val -m mate_plugin compare "$out"/{fast-plain,fast,adapter-*} --split val

@@ -29,19 +29,23 @@ def conv_block(inputs: int, outputs: int) -> nn.Module:
 class ResNet12(nn.Module):
     """MetaOptNet's ResNet-12, with its `state_dict` keys, so that its checkpoints load.
 
-    There is no global pooling: it gives 2560 features at 32 px and 16000 at 84 px.
+    It gives 2560 features at 32 px and 16000 at 84 px.
 
     Args:
         dropblock_size: 2 for 32 px images and 5 for 84 px.
         drop_rate: Of the dropout after blocks 1 and 2, and of DropBlock after 3 and 4.
+        pooled: Average over the positions, for 640 features at any size. MetaOptNet does not.
 
     Examples:
         >>> ResNet12()(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 2560])
     """
 
-    def __init__(self, dropblock_size: int = 2, drop_rate: float = 0.1) -> None:
+    def __init__(
+        self, dropblock_size: int = 2, drop_rate: float = 0.1, pooled: bool = False
+    ) -> None:
         super().__init__()
+        self.pooled = pooled
         self.layer1 = nn.Sequential(_Block(3, 64, nn.Dropout(drop_rate)))
         self.layer2 = nn.Sequential(_Block(64, 160, nn.Dropout(drop_rate)))
         self.layer3 = nn.Sequential(_Block(160, 320, DropBlock(dropblock_size, drop_rate)))
@@ -51,7 +55,8 @@ class ResNet12(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="leaky_relu")
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layer4(self.layer3(self.layer2(self.layer1(images)))).flatten(1)
+        maps = self.layer4(self.layer3(self.layer2(self.layer1(images))))
+        return maps.mean((2, 3)) if self.pooled else maps.flatten(1)
 
 
 class _Block(nn.Module):

@@ -183,6 +183,14 @@ def _train_options(add: Callable[..., Any]) -> None:
     add("--steps", type=count, help="steps of each stage")
     add("--baseline-steps", type=count, help="steps of the baseline stage alone")
     add("--lr", type=_at_least(1e-12, float), help="learning rate of the last stage")
+    add(
+        "--adapter-lr",
+        type=_at_least(1e-12, float),
+        help="the adapter's own learning rate",
+    )
+    switch = argparse.BooleanOptionalAction
+    add("--pooled", action=switch, help="average ResNet-12's features over the positions")
+    add("--rotations", action=switch, help="in the baseline, each quarter turn is a class")
     add("--label-smoothing", type=_at_least(0, float), help="as torch's cross_entropy counts it")
     add("--val-episodes", type=_at_least(2))
     add("--val-shot", type=count, help="default: 5")

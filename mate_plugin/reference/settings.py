@@ -67,6 +67,8 @@ class StagePlan:
     whole_classes: bool = False
     validations: int = 5
     val_episodes: int = 300
+    adapter_rate: float | None = None  # None: the same as the backbone's
+    rotations: bool = False  # each quarter turn of a whole class is a class of its own
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class Settings:
     steps: int | None = None
     baseline_steps: int | None = None
     lr: float | None = None
+    adapter_lr: float | None = None
+    pooled: bool | None = None
+    rotations: bool | None = None
     val_episodes: int | None = None
     val_shot: int = 5
     val_query: int = 15
@@ -120,6 +125,12 @@ class Settings:
             and (self.steps or self.lr)
         ):
             raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
+        if self.pooled is not None and self.backbone != "resnet12":
+            raise ValueError(f"--pooled is an option of resnet12, and not of {self.backbone}.")
+        if self.rotations and not (self.stages()[0].whole_classes and self.stages()[0].steps):
+            raise ValueError("--rotations needs a run that trains a baseline with the fast recipe.")
+        if self.adapter_lr and self.final.wrap is None:
+            raise ValueError(f"--adapter-lr: --variant {self.variant} has no adapter.")
         if self.pretrained and self.backbone in zoo.OURS:
             raise ValueError(f"--pretrained: {self.backbone} has no such weights. Use --init.")
 
@@ -167,8 +178,10 @@ class Settings:
     def stages(self) -> list[StagePlan]:
         baseline, final = (_paper if self.recipe == "paper" else _fast)(self)
         steps = 0 if self.pretrained or self.init else self.steps or baseline.steps
-        baseline = replace(baseline, steps=self.baseline_steps or steps)
-        final = replace(final, steps=self.steps or final.steps)
+        rotations = baseline.rotations if self.rotations is None else self.rotations
+        baseline = replace(baseline, steps=self.baseline_steps or steps, rotations=rotations)
+        adapter_rate = self.adapter_lr or final.adapter_rate
+        final = replace(final, steps=self.steps or final.steps, adapter_rate=adapter_rate)
         stages = [baseline] * self.final.from_baseline + [final] * (self.variant != "baseline")
         stages[-1] = replace(stages[-1], rate=self.lr or stages[-1].rate)
         return [self._shortened(stage) for stage in stages]

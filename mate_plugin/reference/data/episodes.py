@@ -106,13 +106,23 @@ class Episodes:
         images = self.preprocess(self.images[self.draw(rng, count)], augment)
         return Batch.of(images, self.n_shot)
 
-    def whole_classes(self, rng: np.random.Generator, count: int) -> tuple[Tensor, Tensor]:
-        """`count` augmented images, and their labels as indices into `classes`."""
+    def whole_classes(
+        self, rng: np.random.Generator, count: int, rotations: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`count` augmented images, and their labels as indices into `classes`.
+
+        With `rotations`, each image is turned k quarters, and its label is 4 × its class + k.
+        """
         classes = [rows for classes in self.sets for rows in classes]
         labels = rng.integers(len(classes), size=count)
         places = rng.integers([len(classes[label]) for label in labels])
         rows = np.array([classes[label][at] for label, at in zip(labels, places, strict=True)])
-        return self.preprocess(self.images[self._tensor(rows)], True), self._tensor(labels)
+        images = self.images[self._tensor(rows)]
+        if rotations:
+            turns = rng.integers(4, size=count)
+            turned = torch.stack([images.rot90(k, (1, 2)) for k in range(4)], 1).flatten(0, 1)
+            images, labels = turned[self._tensor(4 * np.arange(count) + turns)], 4 * labels + turns
+        return self.preprocess(images, True), self._tensor(labels)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(

@@ -70,9 +70,8 @@ def _plan(
     if options.get("init"):
         options["init"] = _absolute(options["init"])
     if not (resume and folder.is_run()):
-        if zoo.is_a_repository(options.get("backbone", "")) and "blueprint" not in options:
-            options["blueprint"] = asdict(zoo.describe(options["backbone"]))
         settings = Settings.for_device(device, **options)
+        settings = replace(settings, blueprint=_blueprint(settings))
         if any(would_join(path, folder.path) for path in settings.data):
             raise ValueError(f"{folder.path} would be read as data. Put --out outside the data.")
         settings = settings.resolved(settings.image_size or _default_size(settings))
@@ -103,6 +102,21 @@ def _backbone_options(options: dict[str, Any]) -> dict[str, Any]:
     if "." in name and not (options.get("pretrained") or options.get("init")):
         print(f"{name} starts from random weights. For timm's, pass --pretrained.", file=sys.stderr)
     return {}
+
+
+def _blueprint(settings: Settings) -> dict[str, Any] | None:
+    """For a new run, where the backbone's name does not say enough. Given weights keep theirs."""
+    if zoo.is_a_repository(settings.backbone):
+        return settings.blueprint or asdict(zoo.describe(settings.backbone))
+    if settings.backbone != "resnet12":
+        return None
+    pooled = False
+    if settings.init:
+        source = RunFolder(history.starting_checkpoint(settings.init).parent)
+        theirs = source.plan()[0].blueprint if source.is_run() else None
+        pooled = bool(theirs and theirs["config"].get("pooled"))
+    pooled = pooled if settings.pooled is None else settings.pooled
+    return asdict(zoo.Blueprint("ours", {"name": "resnet12", "pooled": pooled}))
 
 
 def _default_size(settings: Settings) -> int:
@@ -209,8 +223,9 @@ class _Run:
         """Give the network what the stage trains, and return the stage's source of batches."""
         episodes = self.episodes
         if stage.whole_classes:
-            network.add_classifier(episodes.preprocess(episodes.images[:2]), len(episodes.classes))
-            return episodes.whole_classes
+            n_classes = len(episodes.classes) * (4 if stage.rotations else 1)
+            network.add_classifier(episodes.preprocess(episodes.images[:2]), n_classes)
+            return partial(episodes.whole_classes, rotations=stage.rotations)
         if stage.name == "final":
             wrap_for_final_stage(network, self.settings)
         return partial(episodes.batch, augment=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ... import MATEModel
 from ..network import BackboneWithHead
 from ..settings import StagePlan
 from .precision import mixed_precision
@@ -41,7 +42,7 @@ class TrainingStep:
         self.network, self.stage, self.draw, self.seed = network, stage, draw, seed
         self.world, self.accumulate = world, accumulate
         self.dtype = getattr(torch, precision)
-        parameters = [p for p in network.parameters() if p.requires_grad]
+        parameters = _groups(network, stage)
         self.optimizer: torch.optim.Optimizer
         if stage.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(
@@ -65,8 +66,9 @@ class TrainingStep:
     def step(self, step: int) -> Tensor:
         """One update. Returns this process's loss and accuracy, without waiting for the device."""
         self.model.train()
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(step)
+        factors = (1, (self.stage.adapter_rate or 0) / self.stage.rate)
+        for group, factor in zip(self.optimizer.param_groups, factors, strict=False):
+            group["lr"] = factor * self.rate(step)
         self.optimizer.zero_grad()
         totals = torch.zeros(2, device=self.world.device)
         for part in range(self.accumulate):
@@ -98,3 +100,12 @@ class TrainingStep:
         for name, buffer in self.network.named_buffers():
             if name in state["buffers"]:  # format 1 names others, which load with the weights
                 buffer.copy_(state["buffers"][name])
+
+
+def _groups(network: BackboneWithHead, stage: StagePlan) -> list[dict[str, Any]]:
+    """The parameters that learn. The adapter's come second, if it has its own rate."""
+    net, learning = network.net, [p for p in network.parameters() if p.requires_grad]
+    if stage.adapter_rate is None or not isinstance(net, MATEModel):
+        return [{"params": learning}]
+    added = set(net.mate.parameters())
+    return [{"params": [p for p in learning if (p in added) == own]} for own in (False, True)]

@@ -41,8 +41,9 @@ def build(blueprint: Blueprint, size: int, weights: str | None = None) -> nn.Mod
                 f"{blueprint.config['name']} needs 16 px or more, not {size}. Pass a larger "
                 "--image-size."
             )
-        is_conv4 = blueprint.config["name"] == "conv4"
-        return (Conv4() if is_conv4 else ResNet12(2 if size <= 32 else 5)).eval()
+        if blueprint.config["name"] == "conv4":
+            return Conv4().eval()
+        return ResNet12(2 if size <= 32 else 5, pooled=blueprint.config.get("pooled", False)).eval()
     if blueprint.library == "timm":
         source = "local-dir:" if Path(weights or "").is_dir() else "hf-hub:"
         weights = source + weights if weights and is_a_repository(weights) else weights
