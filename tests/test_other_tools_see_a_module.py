@@ -241,7 +241,7 @@ def test_checkpointing_a_frozen_transformer_saves_memory_and_keeps_gradients():
         ):
             loss = net(images, task=Task(torch.ones(16))).pooler_output.sum()
         results.append((sum(sizes), torch.autograd.grad(loss, list(net.adapter_parameters()))))
-        net.gradient_checkpointing_enable()
+        net.activation_checkpointing_enable()
     assert results[1][0] < results[0][0]
     assert_close(results[0][1], results[1][1])
 
