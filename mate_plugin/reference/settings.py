@@ -95,8 +95,8 @@ class Settings:
     baseline_steps: int | None = None
     lr: float | None = None
     adapter_lr: float | None = None
-    pooled: bool | None = None
-    rotations: bool | None = None
+    pooled: bool | None = None  # None: as in the run that it starts from
+    rotations: bool = False
     val_episodes: int | None = None
     val_shot: int = 5
     val_query: int = 15
@@ -178,10 +178,8 @@ class Settings:
     def stages(self) -> list[StagePlan]:
         baseline, final = (_paper if self.recipe == "paper" else _fast)(self)
         steps = 0 if self.pretrained or self.init else self.steps or baseline.steps
-        rotations = baseline.rotations if self.rotations is None else self.rotations
-        baseline = replace(baseline, steps=self.baseline_steps or steps, rotations=rotations)
-        adapter_rate = self.adapter_lr or final.adapter_rate
-        final = replace(final, steps=self.steps or final.steps, adapter_rate=adapter_rate)
+        baseline = replace(baseline, steps=self.baseline_steps or steps, rotations=self.rotations)
+        final = replace(final, steps=self.steps or final.steps, adapter_rate=self.adapter_lr)
         stages = [baseline] * self.final.from_baseline + [final] * (self.variant != "baseline")
         stages[-1] = replace(stages[-1], rate=self.lr or stages[-1].rate)
         return [self._shortened(stage) for stage in stages]
