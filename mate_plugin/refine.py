@@ -163,7 +163,7 @@ class _Search:
             if step >= first_averaged:
                 average += position.detach() / (steps - first_averaged)
             after_step()
-        return _reach(before) * _room(before, self.labels) * units * average
+        return _reach(before, self.labels) * _room(before, self.labels) * units * average
 
     @torch.no_grad()
     def _safe_rate(self, inputs: tuple, features: Tensor, direction: Tensor) -> float:
@@ -255,10 +255,12 @@ def _log_squared_weights(features: Tensor, labels: Tensor) -> Tensor:
     return (weights.square().sum() + 1e-12).log().to(features.dtype)
 
 
-def _reach(features: Tensor) -> Tensor:
-    """How much of the way to go: all where the backbone sees the images as alike, else a third."""
-    spread = features.var(0).sum()  # one minus the mean cosine between two images
-    return (1.5 - 1.67 * spread).clamp(1 / 3, 1)
+def _reach(features: Tensor, labels: Tensor) -> float:
+    """How much of the way to go: all where the backbone sees the images as alike. Else a third,
+    which grows to 0.6 as the smallest class grows to five images."""
+    spread = float(features.var(0).sum())  # one minus the mean cosine between two images
+    shots = min(5, *map(len, rows_by_class(labels)))
+    return min(1.0, max(1.5 - 1.67 * spread, 0.12 * shots, 1 / 3))
 
 
 def _room(features: Tensor, labels: Tensor) -> float:

@@ -231,6 +231,27 @@ def test_classes_that_are_tight_clusters_already_are_left_nearly_alone():
     assert tight.tensor.norm() < 0.1 * loose.tensor.norm()
 
 
+@pytest.mark.parametrize(
+    ("shared", "shots", "kept"),
+    [
+        (3, [1, 1, 1], 1),
+        (0, [2, 2, 2], 1 / 3),
+        (0, [4, 4, 4], 0.48),
+        (0, [8, 8, 8], 0.6),
+        (0, [1, 8, 8], 1 / 3),
+    ],
+)
+def test_more_is_kept_where_images_look_alike_or_are_many(monkeypatch, shared, shots, kept):
+    labels = torch.arange(3).repeat_interleave(torch.tensor(shots))
+    support, norm = torch.randn(len(labels), 32).double(), nn.LayerNorm(32).double()
+    nn.init.constant_(norm.bias, shared)
+    net = wrap_backbone(nn.Sequential(norm), support)
+    found = refined(net, support, labels).film.tensor
+    monkeypatch.setattr("mate_plugin.refine._reach", lambda features, labels: 1)
+    whole = refined(net, support, labels).film.tensor
+    assert float(found.norm() / whole.norm()) == pytest.approx(kept)
+
+
 def test_images_that_are_all_the_same_change_nothing():
     net, (support, labels, query) = fresh(), episode()
     task = refined(net, support[:1].expand_as(support), labels, augment=None)
