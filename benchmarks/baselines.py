@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from mate_plugin._torch.precision import fast_precision
 from mate_plugin.augment import jiggle
 
-STEPS, FEW_STEPS = 20, 6  # of fine-tuning, and of the short refinement beside it
+STEPS = 20  # of fine-tuning
+FEW_STEPS = 3  # of refinement: the fewest that match fine-tuning in the `steps` row
 ALL_WEIGHTS, LORA = "all weights 3e-4", "LoRA 3e-3"  # the best in the `rates` row
 
 

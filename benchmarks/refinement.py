@@ -43,10 +43,13 @@ class Row:
 CONTROLS = ("refined", "another task's", "class means")
 RATES = [f"all weights {r}" for r in ("1e-4", "3e-4", "1e-3")]
 RATES += [f"LoRA {r}" for r in ("1e-3", "3e-3", "1e-2")]
+FEWER_STEPS = [f"steps {count}" for count in (3, 4, 6, 12)]
 ROWS = {
     "5-shot": Row(pairs=10, methods=CONTROLS),
     "1-shot": Row(shot=1, pairs=15, methods=CONTROLS),
-    "baselines": Row(pairs=2, methods=("refined", "few steps", "views", ALL_WEIGHTS, LORA)),
+    "baselines": Row(
+        pairs=2, methods=("refined", f"steps {FEW_STEPS}", "views", ALL_WEIGHTS, LORA)
+    ),
     "20-way": Row(way=20, pairs=1),
     "20-shot": Row(shot=20, pairs=2),
     "224-px": Row(size=224, pairs=2),
@@ -57,6 +60,7 @@ ON_REQUEST = {
     "conv4-5-shot": Row("conv4", 32, pairs=150),
     "conv4-1-shot": Row("conv4", 32, shot=1, pairs=150),
     "rates": Row(pairs=1, methods=("refined", *RATES)),
+    "steps": Row(pairs=2, methods=("refined", *FEWER_STEPS, ALL_WEIGHTS, LORA)),
 }
 
 
@@ -120,8 +124,9 @@ def accuracies(folder, setting, number, conv4):
             if method in ("refined", "another task's"):
                 model = net.conditioned(own if method == "refined" else other)
                 features = features_of(model, images)
-            elif method == "few steps":
-                task = net.refine(Task(own.embedding), images[:n], labels[:n], steps=FEW_STEPS)
+            elif method.startswith("steps"):
+                steps = int(method.split()[-1])
+                task = net.refine(Task(own.embedding), images[:n], labels[:n], steps=steps)
                 features = features_of(net.conditioned(task), images)
             elif method == "views":
                 views = 1 + STEPS
