@@ -210,6 +210,26 @@ def test_a_pretrained_model_sees_its_own_size_and_the_data_keeps_its(data, tmp_p
     assert source.batch(np.random.default_rng(0), 1).query_images.shape[-2:] == (160, 160)
 
 
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    ("device", "options", "precision"),
+    [
+        ("cpu", {}, "bfloat16"),
+        ("cuda", {}, "bfloat16"),
+        ("cuda", {"recipe": "paper"}, "float32"),
+        ("cuda", {"precision": "float32"}, "float32"),
+        ("cuda", {"backbone": "conv4"}, "float32"),
+    ],
+)
+def test_resnet12_trains_in_bfloat16_where_the_device_has_it(
+    monkeypatch, native, device, options, precision
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
+    settings = Settings.for_device(torch.device(device), **options)
+    assert settings.precision == (precision if native else "float32")
+
+
 @pytest.mark.parametrize("size", [(1, 1), (2, 1), (2, 2), (3, 3), (6, 1)])
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (3, 4), (7, 2)])
 def test_bfloat16_gradients_are_right_on_tiny_maps(size, kernel, stride):

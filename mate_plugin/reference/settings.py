@@ -148,12 +148,13 @@ class Settings:
 
     @classmethod
     def for_device(cls, device: torch.device, **options: Any) -> "Settings":
-        """With bfloat16 as the default where it is faster and accuracy is shown to hold."""
+        """With bfloat16 as the default where the device has it and accuracy is shown to hold."""
         settings = cls(**options)
-        native = device.type == "cpu" and has_fast_bfloat16(device)
         only_adapter = settings.pretrained and settings.frozen and not settings.baseline_steps
-        shown = settings.backbone == "conv4" or only_adapter
-        if native and shown and settings.recipe == "fast" and "precision" not in options:
+        shown_on_a_cpu = settings.backbone == "conv4" or only_adapter
+        shown = settings.backbone == "resnet12" or (shown_on_a_cpu and device.type == "cpu")
+        is_open = settings.recipe == "fast" and "precision" not in options
+        if shown and is_open and has_fast_bfloat16(device):
             return replace(settings, precision="bfloat16")
         return settings
 
