@@ -25,22 +25,17 @@ train() {
 once tests -m pytest -q tests/test_cuda.py
 once benchmarks -m benchmarks embedding head growth overhead specialized step scoring
 
-with_control() {
-    local name=$1 run=$out/$1
-    shift
-    train --out "$run" "$@"
-    train --out "$run-plain" "$@" --variant plain --init "$run"
-    once "$name-val" -m mate_plugin compare "$run-plain" "$run" "$run:other-task" --split val
-}
-with_control paper --recipe paper
-with_control fast --recipe fast
+train --out "$out/paper" --recipe paper
+train --out "$out/paper-plain" --recipe paper --variant plain --init "$out/paper"
+once paper-val -m mate_plugin compare "$out"/paper{-plain,,:other-task} --split val
 
-for pooled in no-pooled pooled; do
-    train --out "$out/$pooled-rotations" --variant baseline --$pooled --rotations
+for seed in 0 1 2; do
+    train --out "$out/upright-$seed" --variant baseline --seed $seed
+    train --out "$out/rotations-$seed" --variant baseline --seed $seed --rotations
+    once "rotations-$seed-val" -m mate_plugin compare "$out"/{upright,rotations}-$seed --split val
 done
-train --out "$out/pooled" --variant baseline --pooled
-once baselines-val -m mate_plugin compare "$out/fast:baseline" "$out"/{pooled,*-rotations} --split val
-for rate in 3e-4 2e-3; do
-    train --out "$out/adapter-$rate" --init "$out/fast" --adapter-lr $rate
+train --out "$out/plain" --init "$out/rotations-0" --variant plain
+for rate in 3e-5 3e-4 2e-3; do
+    train --out "$out/adapter-$rate" --init "$out/rotations-0" --adapter-lr $rate
 done
-once rates-val -m mate_plugin compare "$out"/{fast-plain,fast,adapter-*} --split val
+once rates-val -m mate_plugin compare "$out"/{plain,adapter-*} --split val
