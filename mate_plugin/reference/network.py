@@ -21,6 +21,8 @@ _FEATURE_LENGTH = 10.0
 class BackboneWithHead(nn.Module):
     """The unit that is trained, parallelised and saved. Calling it gives loss and accuracy."""
 
+    centre: Tensor | None  # the mean of the training images' unit features, with `--centred`
+
     def __init__(
         self, backbone: nn.Module, head: Head, normalize: bool, label_smoothing: float = 0.0
     ) -> None:
@@ -29,6 +31,7 @@ class BackboneWithHead(nn.Module):
         self.normalize, self.label_smoothing = normalize, label_smoothing
         self.variant = Variant(wrap=None)
         self.classifier: nn.Linear | None = None
+        self.register_buffer("centre", None)
 
     def wrap(self, variant: Variant, example: Tensor, **options: Any) -> None:
         self.variant = variant
@@ -67,7 +70,8 @@ class BackboneWithHead(nn.Module):
         return self.net(images, task=None) if isinstance(self.net, MATEModel) else self.net(images)
 
     def logits(self, query: Tensor, support: Tensor, support_labels: Tensor) -> Tensor:
-        return self.head(self._scaled(query), self._scaled(support), support_labels)
+        query, support = (self._scaled(self._centred(part)) for part in (query, support))
+        return self.head(query, support, support_labels)
 
     def episode(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """The queries' logits, and the FiLM penalty."""
@@ -108,6 +112,11 @@ class BackboneWithHead(nn.Module):
         # Smoothing keeps the best scale finite when every query is right.
         losses = [F.cross_entropy(f * logits, labels, label_smoothing=0.05) for f in factors]
         self.head.scale.mul_(factors[torch.stack(losses).argmin()])
+
+    def _centred(self, features: Tensor) -> Tensor:
+        if self.centre is None:
+            return features
+        return F.normalize(features.float(), dim=-1) - self.centre
 
     def _scaled(self, features: Tensor) -> Tensor:
         return (

@@ -14,6 +14,7 @@ from .network import BackboneWithHead
 # Pixels in one backbone call: a CPU is fastest while the activations fit its cache.
 _PIXELS = {"cpu": 2**17, "other": 2**22}
 _EPISODES_IN_A_HEAD_CALL = 16
+_IMAGES_FOR_A_CENTRE = 4096
 
 
 class Interval(NamedTuple):
@@ -55,6 +56,15 @@ def features_once(
     chunks = distinct.split(_images_in_a_call(episodes, most_images))
     features = [network.features(episodes.preprocess(episodes.images[c])) for c in chunks]
     return torch.cat(features), places
+
+
+def set_centre(network: BackboneWithHead, episodes: Episodes, most_images: int) -> None:
+    """From images that are spread evenly over the data, and not augmented."""
+    total = len(episodes.images)
+    count = min(total, _IMAGES_FOR_A_CENTRE)
+    rows = torch.arange(count, device=episodes.images.device) * total // count
+    features, _ = features_once(network, episodes, rows, most_images)
+    network.centre = torch.nn.functional.normalize(features.float(), dim=1).mean(0)
 
 
 @torch.no_grad()

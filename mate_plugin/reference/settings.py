@@ -96,6 +96,7 @@ class Settings:
     lr: float | None = None
     adapter_lr: float | None = None
     pooled: bool | None = None  # None: as in the run that it starts from
+    centred: bool | None = None  # likewise
     rotations: bool = False
     val_episodes: int | None = None
     val_shot: int = 5
@@ -129,6 +130,8 @@ class Settings:
             raise ValueError(f"--pooled is an option of resnet12, and not of {self.backbone}.")
         if self.rotations and not (self.stages()[0].whole_classes and self.stages()[0].steps):
             raise ValueError("--rotations needs a run that trains a baseline with the fast recipe.")
+        if self.centred and not self.stages()[0].whole_classes:
+            raise ValueError("--centred needs a run that has a baseline, with the fast recipe.")
         if self.adapter_lr and self.final.wrap is None:
             raise ValueError(f"--adapter-lr: --variant {self.variant} has no adapter.")
         if self.pretrained and self.backbone in zoo.OURS:

@@ -83,12 +83,15 @@ def _our_key(key: str, network: BackboneWithHead) -> str:
 
 def weights_of(network: BackboneWithHead) -> dict[str, Any]:
     """Under MetaOptNet's two keys, so that its code can read a baseline of ours."""
-    return {name: module.state_dict() for name, module in _parts(network).items()}
+    weights = {name: module.state_dict() for name, module in _parts(network).items()}
+    return weights if network.centre is None else weights | {"centre": network.centre}
 
 
 def restore(network: BackboneWithHead, contents: dict[str, Any]) -> None:
     for name, module in _parts(network).items():
         module.load_state_dict(contents[name])
+    if "centre" in contents:
+        network.centre = contents["centre"].to(network.head.scale.device)
 
 
 def _parts(network: BackboneWithHead) -> dict[str, torch.nn.Module]:

@@ -16,7 +16,7 @@ from ..data.load import DEFAULT_SIZE, own_size, would_join
 from ..data.prints import ClassPrints
 from ..memory import within_free_memory
 from ..network import BackboneWithHead, plain_network, preprocess_for, wrap_for_final_stage
-from ..scoring import score
+from ..scoring import score, set_centre
 from ..settings import Settings, StagePlan
 from . import checkpoints, history
 from .folder import RunFolder
@@ -71,7 +71,11 @@ def _plan(
         options["init"] = _absolute(options["init"])
     if not (resume and folder.is_run()):
         settings = Settings.for_device(device, **options)
-        settings = replace(settings, blueprint=_blueprint(settings))
+        theirs = _settings_of_the_start(settings)
+        settings = replace(settings, blueprint=_blueprint(settings, theirs))
+        if settings.centred is None:
+            inherits = theirs and theirs.centred and settings.stages()[0].whole_classes
+            settings = replace(settings, centred=bool(inherits))
         if any(would_join(path, folder.path) for path in settings.data):
             raise ValueError(f"{folder.path} would be read as data. Put --out outside the data.")
         settings = settings.resolved(settings.image_size or _default_size(settings))
@@ -104,17 +108,19 @@ def _backbone_options(options: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _blueprint(settings: Settings) -> dict[str, Any] | None:
+def _settings_of_the_start(settings: Settings) -> Settings | None:
+    """Those of the run whose weights `--init` names, if they are from a run."""
+    source = settings.init and RunFolder(history.starting_checkpoint(settings.init).parent)
+    return source.plan()[0] if source and source.is_run() else None
+
+
+def _blueprint(settings: Settings, theirs: Settings | None) -> dict[str, Any] | None:
     """For a new run, where the backbone's name does not say enough. Given weights keep theirs."""
     if zoo.is_a_repository(settings.backbone):
         return settings.blueprint or asdict(zoo.describe(settings.backbone))
     if settings.backbone != "resnet12":
         return None
-    pooled = False
-    if settings.init:
-        source = RunFolder(history.starting_checkpoint(settings.init).parent)
-        theirs = source.plan()[0].blueprint if source.is_run() else None
-        pooled = bool(theirs and theirs["config"].get("pooled"))
+    pooled = bool(theirs and theirs.blueprint and theirs.blueprint["config"].get("pooled"))
     pooled = pooled if settings.pooled is None else settings.pooled
     return asdict(zoo.Blueprint("ours", {"name": "resnet12", "pooled": pooled}))
 
@@ -180,6 +186,8 @@ class _Run:
         network = plain_network(settings, download).to(world.device)
         if source and contents and not latest:
             checkpoints.load_baseline(network, contents, source)
+        if settings.centred and not latest and stage.name == "final":  # which trains on a fixed one
+            set_centre(network, self.episodes, self._most_images(stage))
         fits_scale = settings.recipe == "fast" and settings.final.from_baseline
         if fits_scale and not latest and not stage.whole_classes:
             rng, count = np.random.default_rng(settings.seed), self._part(stage)
@@ -196,6 +204,7 @@ class _Run:
             self.folder,
             trained_on | self.prints if stage.steps else trained_on,
             starts_trained=bool(source or download),
+            centre_on=self.episodes if settings.centred and stage.name == "baseline" else None,
         )
         return loop.resumed(latest) if latest else loop
 

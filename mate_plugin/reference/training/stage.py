@@ -11,7 +11,7 @@ import torch
 from ..data import Episodes
 from ..data.prints import ClassPrints
 from ..network import BackboneWithHead
-from ..scoring import interval, score
+from ..scoring import interval, score, set_centre
 from . import checkpoints
 from .folder import RunFolder
 from .step import TrainingStep
@@ -30,6 +30,7 @@ class StageLoop:
     folder: RunFolder
     trained_on: ClassPrints
     starts_trained: bool  # then its starting point is a candidate for the best checkpoint
+    centre_on: Episodes | None = None  # whose mean is measured again for each validation
     step: int = 0
     best: float = -1.0
     best_step: int | None = None
@@ -95,6 +96,8 @@ class StageLoop:
     def _validate(self, network: BackboneWithHead) -> Row:
         stage, world = self.training.stage, self.training.world
         world.share_buffers(network)
+        if self.centre_on:
+            set_centre(network, self.centre_on, self.most_images)
         episodes = self.validation.draw(np.random.default_rng(_VALIDATION_SEED), stage.val_episodes)
         mine, part = episodes[world.rank :: world.size], np.zeros(0)
         if len(mine):
