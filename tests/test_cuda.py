@@ -9,6 +9,7 @@ from oracle import Net, conditioned, episode, gradients, perturb, reference_copy
 from torch.testing import assert_close
 
 from mate_plugin import FewShotClassifier, MATEEmbedder, wrap_backbone
+from mate_plugin.film import layer
 from mate_plugin.reference import Conv4
 from mate_plugin.reference.cli import main
 from mate_plugin.reference.settings import HEADS
@@ -56,7 +57,9 @@ def test_an_episode_equals_the_oracle(way):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "error"), [(None, 1e-2), (torch.bfloat16, 0.15)])
-def test_large_tasks_equal_the_oracle(dtype, error, training, layout):
+@pytest.mark.parametrize("worth_a_call", [0, 2**30])
+def test_large_tasks_equal_the_oracle(monkeypatch, worth_a_call, dtype, error, training, layout):
+    monkeypatch.setitem(layer._ENTRIES_WORTH_A_CALL, "other", worth_a_call)
     net = trained(Net(width=16), torch.float32).train(training)
     oracle, (support, labels, query) = reference_copy(net), episode(3, 32)
     task = oracle.eval().embed_task(support, labels).detach()

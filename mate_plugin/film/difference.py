@@ -50,10 +50,11 @@ class Difference(nn.Module):
                 "its second norm. Refresh both by running episodes in training mode, under no_grad."
             )
         changes: dict[str, Any] = {name: self._offset(first, name) for name in self.offsets}
+        untracked = 1 - self.tracked if self.statistics else 0
         for name in self.statistics:
             theirs, ours = self._tensor(first, name), getattr(self, name)
             if ours.is_floating_point():
-                changes[name] = _like(first, theirs, ours.addcmul(theirs, 1 - self.tracked))
+                changes[name] = _like(first, theirs, ours.addcmul(theirs, untracked))
             else:
                 changes[name] = torch.where(ours > 0, ours, theirs)
         for name, child in self.named_children():
@@ -64,9 +65,10 @@ class Difference(nn.Module):
         """After a call. They go on following the first's until the second's input `differs`."""
         if second.training and self.statistics:
             with torch.no_grad():
-                self.tracked.add_(differs).clamp_(max=1).ceil_()
+                counts = self.tracked.add_(differs) > 0
+                self.tracked.copy_(counts)
                 for name in self.statistics:
-                    getattr(self, name).copy_(getattr(second, name) * (self.tracked > 0))
+                    getattr(self, name).copy_(getattr(second, name) * counts)
         for name, child in self.named_children():
             child.keep_statistics(getattr(second, name), differs)  # type: ignore[operator]
 

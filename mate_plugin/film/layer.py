@@ -14,11 +14,12 @@ from .._torch.autograd import is_transformed
 from .._torch.copies import BatchNorm, own_tensor
 from .batch_norm import task_batch_norm
 from .families import folded_copies, is_from_a_library, run_in_turn
+from .recomputed import film_on_chunks
 from .site import Site
 from .values import LayerValues
 
 # With less than this much for each task, a loop over tasks costs more than it saves.
-_ENTRIES_WORTH_A_CALL = 16_384
+_ENTRIES_WORTH_A_CALL = {"cpu": 2**14, "other": 2**22}
 
 
 def norm_then_film(
@@ -33,13 +34,16 @@ def norm_then_film(
     if not (args or kwargs or is_transformed()) and _folds_exactly(site, film, norm, x):
         if tasks == 1:
             return folded_copies(site, film, norm)[0].forward(x)
+        is_plain = type(norm).forward is BatchNorm.forward
         in_chunks = site.row_axis == 0 and site.row_order == "together"
-        if in_chunks and x.numel() >= tasks * _ENTRIES_WORTH_A_CALL:
-            if type(norm).forward is BatchNorm.forward:
+        if in_chunks and (is_plain or (film.scale.requires_grad and _treats_rows_alone(norm))):
+            is_small = x.numel() < tasks * _ENTRIES_WORTH_A_CALL["cpu" if x.is_cpu else "other"]
+            if is_small and not hasattr(norm, "act"):  # which would have to come after FiLM
+                return film_on_chunks(site, film, norm, x)
+            if is_plain:
                 return task_batch_norm(norm, x, **film.fold(norm, site))
-            if film.scale.requires_grad and _treats_rows_alone(norm):
-                each = zip(folded_copies(site, film, norm), x.chunk(tasks), strict=True)
-                return torch.cat([folded.forward(rows) for folded, rows in each])
+            each = zip(folded_copies(site, film, norm), x.chunk(tasks), strict=True)
+            return torch.cat([folded.forward(rows) for folded, rows in each])
     return run_in_turn(site, film, images, norm, x, *args, **kwargs)
 
 
