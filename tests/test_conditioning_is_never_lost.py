@@ -46,9 +46,10 @@ def test_reentrant_checkpoints_on_a_frozen_backbone_whose_early_layers_are_plain
     assert_close(*(two_episodes_then_backward(n, run, episodes) for n in (net, oracle)))
 
 
+@pytest.mark.parametrize("size", [8, 32])
 @pytest.mark.parametrize("training", [True, False])
-def test_second_derivatives(training):
-    net, (support, labels, query) = trained().train(training), episode(2, 32)
+def test_second_derivatives(training, size):
+    net, (support, labels, query) = trained().train(training), episode(2, size)
     results = []
     for model, call in ((net, run), (reference_copy(net), conditioned)):
         loss = call(model, query, model.embed_task(support, labels)).sin().sum()

@@ -117,6 +117,20 @@ def test_film_is_a_scale_and_shift_for_each_task_and_channel(kind, tasks, rows, 
     assert_close(net.specialize(task[0])(images[0]), net.eval()(images[0], task=task[0]))
 
 
+@pytest.mark.parametrize(("tasks", "rows"), [(1, 50), (2, 50), (2, 300)])
+@pytest.mark.parametrize("kind", ["2d", "group", "layer", "channels first"])
+def test_film_stores_no_further_activations(kind, tasks, rows):
+    images = torch.randn(tasks, rows, C, C, C)
+    net, stored = wrap_backbone(NORMS[kind](), images[0]), []
+    for task in (None, Task(torch.randn(tasks, 64))):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            net(images, task=task)
+        storages = [t.untyped_storage() for t in saved if t.numel() >= images.numel() // tasks]
+        stored.append(sum({s.data_ptr(): s.nbytes() for s in storages}.values()))
+    assert 0 < stored[1] <= stored[0]
+
+
 def test_names_and_calls_that_are_not_one_to_one():
     class Odd(nn.Module):
         def __init__(self):
