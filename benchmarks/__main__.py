@@ -14,6 +14,7 @@ BENCHMARKS = {
     "head": solver.head,
     "growth": solver.growth,
     "overhead": wrapper.overhead,
+    "compiled": wrapper.compiled,
     "specialized": wrapper.specialized,
     "import": wrapper.importing,
     "refine": adapting.refinement,

@@ -57,30 +57,46 @@ def step(calls, model, support, query):
         model.zero_grad()
 
 
+def cases(name):
+    """For each mode: its words in a table, and a step of the backbone and of the wrapped model."""
+    build, size, shape = BACKBONES[name]
+    backbone = build().to(DEVICE, memory_format=torch.channels_last).eval()
+    net = wrap_backbone(backbone, images(1, 1, size)[0])
+    for parameter in net.mate.film.generators.parameters():  # trained, but barely
+        parameter.data += 1e-9
+    small = name == "ResNet-12, 84 px" and DEVICE.type == "cpu"
+    shapes = {"eval": (1, 1, 3) if small else (1, 5, 15)}
+    shapes["train"] = shape if DEVICE.type == "cpu" else (8, 5, 6)
+    for mode, (tasks, shots, queries) in shapes.items():
+        support, query = images(tasks, shots, size), images(tasks, queries, size)
+        with torch.no_grad():
+            found = wrapped_calls(net.eval(), support, query)[2]
+            require_same(found.flatten(0, 1), backbone(query.flatten(0, 1)), 1e-3)
+        net.train(mode == "train")
+        yield (
+            (name, mode, f"{tasks}, {shots}, {queries}"),
+            partial(step, bare_calls, backbone, support, query),
+            partial(step, wrapped_calls, net, support, query),
+        )
+
+
 def overhead():
     table("Wrapped model", "backbone", "mode", "tasks, shot, query", "bare", "time", "peak memory")
-    for name, (build, size, shape) in BACKBONES.items():
-        backbone = build().to(DEVICE, memory_format=torch.channels_last).eval()
-        net = wrap_backbone(backbone, images(1, 1, size)[0])
-        for parameter in net.mate.film.generators.parameters():  # trained, but barely
-            parameter.data += 1e-9
-        small = name == "ResNet-12, 84 px" and DEVICE.type == "cpu"
-        shapes = {"eval": (1, 1, 3) if small else (1, 5, 15)}
-        shapes["train"] = shape if DEVICE.type == "cpu" else (8, 5, 6)
-        for mode, (tasks, shots, queries) in shapes.items():
-            inputs = images(tasks, shots, size), images(tasks, queries, size)
-            with torch.no_grad():
-                found, expected = wrapped_calls(net, *inputs)[2], backbone(inputs[1].flatten(0, 1))
-                require_same(found.flatten(0, 1), expected, 1e-3)
-            net.train(mode == "train")
-            sides = (
-                partial(step, bare_calls, backbone, *inputs),
-                partial(step, wrapped_calls, net, *inputs),
-            )
+    for name in BACKBONES:
+        for words, *sides in cases(name):
             (bare, ours), (light, heavy) = seconds(*sides, budget=8), map(peak_bytes, sides)
-            ratios = f"{ours / bare:.2f}×", f"{heavy / light:.2f}×"
-            row(name, mode, f"{tasks}, {shots}, {queries}", ms(bare), *ratios)
-            net.eval()
+            row(*words, ms(bare), f"{ours / bare:.2f}×", f"{heavy / light:.2f}×")
+
+
+def compiled():
+    columns = ("mode", "tasks, shot, query", "bare", "wrapped", "bare, compiled")
+    table("torch.compile", "backbone", *columns, "wrapped, compiled")
+    for words, *sides in cases("ResNet-12, 32 px"):
+        for calls, model, *inputs in [side.args for side in sides]:
+            sides.append(partial(step, calls, torch.compile(model, dynamic=False), *inputs))
+            sides[-1]()
+        bare, *others = seconds(*sides, budget=16)
+        row(*words, ms(bare), *(f"{taken / bare:.2f}×" for taken in others))
 
 
 def specialized():
