@@ -2,7 +2,7 @@
 
 FiLM acts on whatever the user's norm computes. Where that is known exactly, the same result comes
 from folding FiLM into the norm's weight and bias, which saves a pass over the activations and a
-stored copy of them.
+stored copy of them. A batch of small tasks is faster with all its FiLM in one operation.
 """
 
 from typing import Any
@@ -37,13 +37,15 @@ def norm_then_film(
         is_plain = type(norm).forward is BatchNorm.forward
         in_chunks = site.row_axis == 0 and site.row_order == "together"
         if in_chunks and (is_plain or (film.scale.requires_grad and _treats_rows_alone(norm))):
-            is_small = x.numel() < tasks * _ENTRIES_WORTH_A_CALL["cpu" if x.is_cpu else "other"]
+            entries = x.numel() // tasks
+            is_small = entries < _ENTRIES_WORTH_A_CALL["cpu" if x.is_cpu else "other"]
             if is_small and not hasattr(norm, "act"):  # which would have to come after FiLM
                 return film_on_chunks(site, film, norm, x)
             if is_plain:
                 return task_batch_norm(norm, x, **film.fold(norm, site))
-            each = zip(folded_copies(site, film, norm), x.chunk(tasks), strict=True)
-            return torch.cat([folded.forward(rows) for folded, rows in each])
+            if entries >= min(_ENTRIES_WORTH_A_CALL.values()):
+                each = zip(folded_copies(site, film, norm), x.chunk(tasks), strict=True)
+                return torch.cat([folded.forward(rows) for folded, rows in each])
     return run_in_turn(site, film, images, norm, x, *args, **kwargs)
 
 
