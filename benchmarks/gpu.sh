@@ -23,19 +23,22 @@ train() {
 }
 
 once tests -m pytest -q tests/test_cuda.py
-once benchmarks -m benchmarks embedding head growth overhead specialized step scoring
+once benchmarks -m benchmarks embedding head growth overhead compiled specialized step scoring
 
 train --out "$out/paper" --recipe paper
 train --out "$out/paper-plain" --recipe paper --variant plain --init "$out/paper"
 once paper-val -m mate_plugin compare "$out"/paper{-plain,,:other-task} --split val
 
 for seed in 0 1 2; do
-    train --out "$out/upright-$seed" --variant baseline --seed $seed
-    train --out "$out/rotations-$seed" --variant baseline --seed $seed --rotations
-    once "rotations-$seed-val" -m mate_plugin compare "$out"/{upright,rotations}-$seed --split val
+    options=(--variant baseline --centred --seed "$seed")
+    train --out "$out/upright-$seed" "${options[@]}"
+    train --out "$out/rotations-$seed" "${options[@]}" --rotations
+    train --out "$out/longer-$seed" "${options[@]}" --rotations --baseline-steps 36000
+    once "baselines-$seed-val" -m mate_plugin compare "$out"/{upright,rotations,longer}-$seed --split val
+    for head in metaoptnet protonet r2d2; do
+        options=(--init "$out/rotations-$seed" --head "$head" --seed "$seed") run=$out/$head-$seed
+        train --out "$run-plain" "${options[@]}" --variant plain
+        train --out "$run" "${options[@]}" --adapter-lr 3e-4
+        once "$head-$seed-val" -m mate_plugin compare "$run"{-plain,,:other-task} --split val
+    done
 done
-train --out "$out/plain" --init "$out/rotations-0" --variant plain
-for rate in 3e-5 3e-4 2e-3; do
-    train --out "$out/adapter-$rate" --init "$out/rotations-0" --adapter-lr $rate
-done
-once rates-val -m mate_plugin compare "$out"/{plain,adapter-*} --split val
