@@ -1,4 +1,4 @@
-"""Running one norm with FiLM after it, in the same way on every device.
+"""Running one norm with FiLM after it.
 
 FiLM acts on whatever the user's norm computes. Where that is known exactly, the same result comes
 from folding FiLM into the norm's weight and bias, which saves a pass over the activations and a
