@@ -56,8 +56,8 @@ class _FiLM(torch.autograd.Function):
 
 def _without_side_effects(norm: nn.Module) -> nn.Module:
     """A copy with today's mode and tensors, which leaves running statistics alone."""
-    tensors = norm._parameters | norm._buffers
-    own = {name: getattr(norm, name) for name in tensors}
+    tensors = (*norm.named_parameters(recurse=False), *norm.named_buffers(recurse=False))
+    own = {name: getattr(norm, name) for name, _ in tensors}
     if isinstance(norm, BatchNorm) and norm.training:
         own["track_running_stats"] = False
     return copy_of(norm, **own)
