@@ -40,11 +40,16 @@ def is_from_a_library(norm: nn.Module) -> bool:
     )
 
 
+def is_fused(norm: nn.Module) -> bool:
+    """Whether it ends in an activation, as timm's do, so that FiLM cannot act on its output."""
+    return hasattr(norm, "act")
+
+
 def run_in_turn(
     site: Site, film: LayerValues, images: int, norm: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """The norm, then FiLM. timm fuses norm, drop and activation: FiLM goes before the drop."""
-    if hasattr(norm, "act") and isinstance(drop := getattr(norm, "drop", None), nn.Module):
+    if is_fused(norm) and isinstance(drop := getattr(norm, "drop", None), nn.Module):
         norm = copy_of(norm, drop=lambda x: drop(film.apply(x, site, images)))
         return norm.forward(*args, **kwargs)
     return film.apply(norm.forward(*args, **kwargs), site, images)

@@ -25,23 +25,17 @@ class _FiLM(torch.autograd.Function):
         x, norm, site = source
         ctx.site, ctx.norm, kind = site, _without_side_effects(norm), x.device.type
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        ctx.axis = site.channel_axis % y.ndim + 1
-        ctx.shape = [len(scale), *[1] * y.ndim]
-        ctx.shape[ctx.axis] = site.channels
         ctx.save_for_backward(x, scale)
         ctx.mark_dirty(y)
-        chunks, scale = y.unflatten(0, (len(scale), -1)), scale.view(ctx.shape)
-        if site.has_shift:
-            torch.addcmul(shift.view(ctx.shape), chunks, scale, out=chunks)
-        else:
-            chunks.mul_(scale)
+        LayerValues(scale, shift).apply(y, site, len(scale), in_place=True)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, scale = ctx.saved_tensors
         chunks, for_scale, for_shift = gradient.unflatten(0, (len(scale), -1)), None, None
-        others = [axis for axis in range(1, chunks.ndim) if axis != ctx.axis]
+        channels = ctx.site.channel_axis % gradient.ndim + 1
+        others = [axis for axis in range(1, chunks.ndim) if axis != channels]
         if ctx.needs_input_grad[1]:
             with torch.autocast(*ctx.autocast):
                 y = ctx.norm.forward(x)
@@ -50,7 +44,8 @@ class _FiLM(torch.autograd.Function):
         if ctx.needs_input_grad[2] and ctx.site.has_shift:
             for_shift = chunks.sum(others, dtype=scale.dtype)
         # The scale is rounded no more than the gradient itself.
-        for_y = (chunks * scale.to(gradient.dtype).view(ctx.shape)).flatten(0, 1)
+        shape = [1 if axis in others else size for axis, size in enumerate(chunks.shape)]
+        for_y = (chunks * scale.to(gradient.dtype).view(shape)).flatten(0, 1)
         return for_y, for_scale, for_shift, None, None, None
 
 

@@ -1,6 +1,7 @@
 """FiLM (Perez et al., AAAI 2018): x·(1 + a) + b, with one a and one b for each channel."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ class LayerValues(NamedTuple):
     scale: Tensor
     shift: Tensor
 
-    def apply(self, x: Tensor, site: Site, images: int) -> Tensor:
+    def apply(self, x: Tensor, site: Site, images: int, in_place: bool = False) -> Tensor:
         """FiLM on a norm's output, whose `images` are T equal chunks."""
         scale, shift = self
         tasks, axis, shape = len(scale), site.row_axis, [1] * x.ndim
@@ -29,7 +30,8 @@ class LayerValues(NamedTuple):
             shape[axis : axis + 1] = (1, tasks, 1)
         # In the values' precision: bfloat16 would round most scales to 1.
         scale, shift = scale.reshape(shape), shift.reshape(shape)
-        y = (torch.addcmul(shift, x, scale) if site.has_shift else x * scale).to(x.dtype)
+        operation = partial(torch.addcmul, shift) if site.has_shift else torch.mul
+        y = operation(x, scale, out=x if in_place else None).to(x.dtype)
         return y.flatten(axis, axis + 2) if tasks > 1 else y
 
     def fold(self, norm: Any, site: Site) -> dict[str, Tensor]:
