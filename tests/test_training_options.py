@@ -97,7 +97,9 @@ def assert_head_is_centred_on(run, centre):
 
 
 def test_both_stages_are_centred_on_the_baselines_training_mean(data, tmp_path):
-    train(data, tmp_path, "--centred --head protonet")
+    folder = train(data, tmp_path, "--centred --head protonet")
+    stored = torch.load(folder.checkpoint("baseline", "best"))["centre"]
+    assert torch.equal(folder.latest("final")["centre"], stored)
     baseline = load_run(f"{tmp_path}:baseline")
     for run in (baseline, load_run(tmp_path)):
         assert_head_is_centred_on(run, mean_direction(baseline, data))

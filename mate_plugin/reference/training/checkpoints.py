@@ -90,6 +90,10 @@ def weights_of(network: BackboneWithHead) -> dict[str, Any]:
 def restore(network: BackboneWithHead, contents: dict[str, Any]) -> None:
     for name, module in _parts(network).items():
         module.load_state_dict(contents[name])
+    restore_centre(network, contents)
+
+
+def restore_centre(network: BackboneWithHead, contents: dict[str, Any]) -> None:
     if "centre" in contents:
         network.centre = contents["centre"].to(network.head.scale.device)
 

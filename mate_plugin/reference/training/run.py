@@ -16,7 +16,7 @@ from ..data.load import DEFAULT_SIZE, own_size, would_join
 from ..data.prints import ClassPrints
 from ..memory import within_free_memory
 from ..network import BackboneWithHead, plain_network, preprocess_for, wrap_for_final_stage
-from ..scoring import score, set_centre
+from ..scoring import score
 from ..settings import Settings, StagePlan
 from . import checkpoints, history
 from .folder import RunFolder
@@ -186,8 +186,8 @@ class _Run:
         network = plain_network(settings, download).to(world.device)
         if source and contents and not latest:
             checkpoints.load_baseline(network, contents, source)
-        if settings.centred and not latest and stage.name == "final":  # which trains on a fixed one
-            set_centre(network, self.episodes, self._most_images(stage))
+            if stage.name == "final":
+                checkpoints.restore_centre(network, contents)
         fits_scale = settings.recipe == "fast" and settings.final.from_baseline
         if fits_scale and not latest and not stage.whole_classes:
             rng, count = np.random.default_rng(settings.seed), self._part(stage)
