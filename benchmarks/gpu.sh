@@ -34,7 +34,9 @@ for seed in 0 1 2; do
     train --out "$out/upright-$seed" "${options[@]}"
     train --out "$out/rotations-$seed" "${options[@]}" --rotations
     train --out "$out/longer-$seed" "${options[@]}" --rotations --baseline-steps 36000
-    once "baselines-$seed-val" -m mate_plugin compare "$out"/{upright,rotations,longer}-$seed --split val
+    train --out "$out/taught-$seed" "${options[@]}" --rotations --teacher "$out/rotations-$seed"
+    once "baselines-$seed-val" -m mate_plugin compare --split val \
+        "$out"/{upright,rotations,longer,taught}-$seed
     for head in metaoptnet protonet r2d2; do
         options=(--init "$out/rotations-$seed" --head "$head" --seed "$seed") run=$out/$head-$seed
         train --out "$run-plain" "${options[@]}" --variant plain

@@ -192,6 +192,7 @@ def _train_options(add: Callable[..., Any]) -> None:
     add("--pooled", action=switch, help="average ResNet-12's features over the positions")
     add("--centred", action=switch, help="the head gets features less their training mean")
     add("--rotations", action="store_true", help="in the baseline, each quarter turn is a class")
+    add("--teacher", metavar="RUN", help="the baseline also imitates this finished one")
     add("--label-smoothing", type=_at_least(0, float), help="as torch's cross_entropy counts it")
     add("--val-episodes", type=_at_least(2))
     add("--val-shot", type=count, help="default: 5")

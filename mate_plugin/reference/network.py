@@ -16,6 +16,7 @@ from .data import Batch, Preprocess
 from .settings import HEADS, Settings, Variant
 
 _FEATURE_LENGTH = 10.0
+_TEMPERATURE = 4.0
 
 
 class BackboneWithHead(nn.Module):
@@ -90,16 +91,24 @@ class BackboneWithHead(nn.Module):
             )
         return self.logits(query, support, labels), penalty
 
+    def classify(self, images: Tensor) -> Tensor:
+        return cast(nn.Linear, self.classifier)(self._scaled(self.net(images)))
+
     def forward(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        """For a `Batch` of episodes, or with a classifier for images and their labels."""
+        """For a `Batch` of episodes, or with a classifier for images and their labels.
+
+        A teacher's logits may come between those two.
+        """
         labels = batch[-1].flatten()
         penalty: Tensor | float = 0.0
         if self.classifier is not None:
-            logits = self.classifier(self._scaled(self.net(batch[0])))
+            logits = self.classify(batch[0])
         else:
             logits, penalty = self.episode(Batch(*batch))
         logits = logits.flatten(0, -2).float()
         loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        if self.classifier is not None and len(batch) == 3:
+            loss = (loss + _divergence(logits, batch[1].float())) / 2
         return loss + penalty, (logits.argmax(1) == labels).float().mean()
 
     @torch.no_grad()
@@ -122,6 +131,12 @@ class BackboneWithHead(nn.Module):
         return (
             _FEATURE_LENGTH * F.normalize(features.float(), dim=-1) if self.normalize else features
         )
+
+
+def _divergence(logits: Tensor, teachers: Tensor) -> Tensor:
+    """Between the softened predictions, scaled so that the gradient keeps its size."""
+    ours, theirs = ((part / _TEMPERATURE).log_softmax(1) for part in (logits, teachers))
+    return _TEMPERATURE**2 * F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
 
 def _blank(net: MATEModel, like: Tensor) -> Task:

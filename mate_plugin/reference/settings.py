@@ -70,6 +70,10 @@ class StagePlan:
     adapter_rate: float | None = None  # None: the same as the backbone's
     rotations: bool = False  # each quarter turn of a whole class is a class of its own
 
+    @property
+    def trains_a_classifier(self) -> bool:
+        return self.whole_classes and self.steps > 0
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -98,6 +102,7 @@ class Settings:
     pooled: bool | None = None  # None: as in the run that it starts from
     centred: bool | None = None  # likewise
     rotations: bool = False
+    teacher: str | None = None
     val_episodes: int | None = None
     val_shot: int = 5
     val_query: int = 15
@@ -128,8 +133,11 @@ class Settings:
             raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
         if self.pooled is not None and self.backbone != "resnet12":
             raise ValueError(f"--pooled is an option of resnet12, and not of {self.backbone}.")
-        if self.rotations and not (self.stages()[0].whole_classes and self.stages()[0].steps):
-            raise ValueError("--rotations needs a run that trains a baseline with the fast recipe.")
+        for option in ("rotations", "teacher"):
+            if getattr(self, option) and not self.stages()[0].trains_a_classifier:
+                raise ValueError(
+                    f"--{option} needs a run that trains a baseline with the fast recipe."
+                )
         if self.centred and not self.stages()[0].whole_classes:
             raise ValueError("--centred needs a run that has a baseline, with the fast recipe.")
         if self.adapter_lr and self.final.wrap is None:

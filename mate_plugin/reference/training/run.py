@@ -3,7 +3,7 @@
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from .folder import RunFolder
 from .splits import blaming, checksum, load_splits
 from .stage import StageLoop
 from .step import Draw, TrainingStep
+from .teacher import Teacher
 from .world import World, join_world
 
 
@@ -67,8 +68,7 @@ def _plan(
     options = options | _backbone_options(options)
     if "data" in options:
         options["data"] = tuple(_absolute(path) for path in options["data"])
-    if options.get("init"):
-        options["init"] = _absolute(options["init"])
+    options |= {key: _absolute(options[key]) for key in ("init", "teacher") if options.get(key)}
     if not (resume and folder.is_run()):
         settings = Settings.for_device(device, **options)
         theirs = _settings_of_the_start(settings)
@@ -158,6 +158,12 @@ class _Run:
         with blaming("val", "--way, --val-shot and --val-query"):
             self.validation = source(val, n_shot=settings.val_shot, n_query=settings.val_query)
 
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        if not self.settings.teacher:
+            return None
+        return Teacher(self.settings, self.checksum, self.world)
+
     def rehearse(self, stage: StagePlan) -> None:
         """A validation episode and a part of a step, on weights that are thrown away."""
         parts = self.world.size * self.settings.accumulate
@@ -181,6 +187,8 @@ class _Run:
         source = self.folder.checkpoint(stage.name, "latest") if latest else self._source(stage)
         contents = latest or (source and world.on_first(partial(checkpoints.load, source)))
         trained_on = self._inherited(source, contents) if source and contents else ClassPrints()
+        if stage.whole_classes and self.teacher:
+            trained_on |= self._inherited(self.teacher.source, self.teacher.contents)
         download = settings.pretrained and not source
         torch.manual_seed(settings.seed)
         network = plain_network(settings, download).to(world.device)
@@ -234,7 +242,8 @@ class _Run:
         if stage.whole_classes:
             n_classes = len(episodes.classes) * (4 if stage.rotations else 1)
             network.add_classifier(episodes.preprocess(episodes.images[:2]), n_classes)
-            return partial(episodes.whole_classes, rotations=stage.rotations)
+            draw = partial(episodes.whole_classes, rotations=stage.rotations)
+            return partial(self.teacher.beside, draw) if self.teacher else draw
         if stage.name == "final":
             wrap_for_final_stage(network, self.settings)
         return partial(episodes.batch, augment=True)
