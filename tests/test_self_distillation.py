@@ -1,12 +1,11 @@
 import pytest
 import tiny_data
 import torch
-from commands import contents, train
+from commands import contents, train, train_until
 from torch.testing import assert_close
 
 from mate_plugin.reference import load_run
 from mate_plugin.reference.network import BackboneWithHead
-from mate_plugin.reference.training.step import TrainingStep
 
 BASELINE = "--variant baseline --rotations"
 
@@ -14,17 +13,6 @@ BASELINE = "--variant baseline --rotations"
 @pytest.fixture(scope="module")
 def teacher(data, tmp_path_factory):
     return train(data, tmp_path_factory.mktemp("teacher"), f"{BASELINE} --steps 8")
-
-
-def interrupt(patch, at):
-    step = TrainingStep.step
-
-    def interrupted(self, number):
-        if number == at:
-            raise InterruptedError
-        return step(self, number)
-
-    patch.setattr(TrainingStep, "step", interrupted)
 
 
 def test_half_of_the_loss_is_the_teachers(data, teacher, tmp_path, monkeypatch):
@@ -48,11 +36,9 @@ def test_half_of_the_loss_is_the_teachers(data, teacher, tmp_path, monkeypatch):
     assert len(checked) >= 2 and contents(teacher.path) == before
 
 
-def test_a_student_resumes_to_the_same_weights(data, teacher, tmp_path, monkeypatch):
+def test_a_student_resumes_to_the_same_weights(data, teacher, tmp_path):
     options = f"{BASELINE} --teacher {teacher.path} --steps 3 --save-every 0 --resume"
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        interrupt(patch, at=2)
-        train(data, tmp_path / "broken", options)
+    train_until("baseline", 2, data, tmp_path / "broken", options)
     runs = (train(data, tmp_path / name, options) for name in ("broken", "whole"))
     assert_close(*(run.latest("baseline")["embedding"] for run in runs), rtol=0, atol=0)
 
@@ -78,9 +64,7 @@ def test_a_teacher_of_other_images_is_refused(teacher, tmp_path):
         train(other, tmp_path / "run", f"{BASELINE} --teacher {teacher.path}")
 
 
-def test_an_unfinished_teacher_is_refused(data, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        interrupt(patch, at=2)
-        train(data, tmp_path / "teacher", "--steps 3 --save-every 0")
+def test_an_unfinished_teacher_is_refused(data, tmp_path):
+    train_until("baseline", 2, data, tmp_path / "teacher", "--steps 3 --save-every 0")
     with pytest.raises(SystemExit, match="has not finished"):
         train(data, tmp_path / "run", f"--teacher {tmp_path / 'teacher'}")

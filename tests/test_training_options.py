@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from commands import train
+from commands import train, train_until
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
@@ -120,18 +120,10 @@ def test_centring_is_inherited_and_changes_no_baseline_weight(data, tmp_path):
         assert_head_is_centred_on(load_run(tmp_path / name), centre * name.endswith("on"))
 
 
-def test_a_centred_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
+def test_a_centred_run_resumes_to_the_same_weights(data, tmp_path):
     options = "--centred --steps 3 --save-every 0 --resume"
-    whole, step = train(data, tmp_path / "whole", options), TrainingStep.step
-
-    def interrupted(self, number):
-        if (self.stage.name, number) == ("final", 2):
-            raise InterruptedError
-        return step(self, number)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(TrainingStep, "step", interrupted)
-        train(data, tmp_path / "broken", options)
+    whole = train(data, tmp_path / "whole", options)
+    train_until("final", 2, data, tmp_path / "broken", options)
     broken = train(data, tmp_path / "broken", options)
     found, expected = (run.latest("final") for run in (broken, whole))
     for key in ("embedding", "head", "centre"):
