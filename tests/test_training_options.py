@@ -9,24 +9,57 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from mate_plugin.heads import ProtoNetHead
-from mate_plugin.reference import Episodes, Split, load_run, load_split
+from mate_plugin.reference import Episodes, ResNet12, Split, backbones, load_run, load_split
 from mate_plugin.reference.network import plain_network, wrap_for_final_stage
 from mate_plugin.reference.settings import Settings, StagePlan
 from mate_plugin.reference.training.step import TrainingStep
 
 
-def test_given_weights_keep_their_pooling(data, tmp_path, monkeypatch):
-    stages = Settings.stages  # with small batches, for speed
+@pytest.fixture
+def train_resnet_12(data, tmp_path, monkeypatch):
+    """With small batches and a sixteenth of the channels, for speed."""
+    stages, block = Settings.stages, backbones._Block
+    monkeypatch.setattr(backbones, "_Block", lambda i, o, d: block(max(3, i // 16), o // 16, d))
     monkeypatch.setattr(Settings, "stages", lambda s: [replace(p, batch=2) for p in stages(s)])
-    options = "--backbone resnet12 --image-size 32 --way 2 --val-shot 1 --val-query 1 --steps 1"
+    small = "--backbone resnet12 --image-size 32 --way 2 --val-shot 1 --val-query 1 --steps 1"
+
+    def trained(name, options):
+        train(data, tmp_path / name, f"{small} {options}")
+        return load_run(tmp_path / name)
+
+    return trained
+
+
+def width(run):
+    return run.net(torch.zeros(1, 3, 32, 32), task=None).shape[1]
+
+
+def test_given_weights_keep_their_pooling(train_resnet_12, tmp_path):
     runs = {"pooled": "--variant baseline --pooled", "flat": "--variant baseline --recipe paper"}
     runs["from-pooled"] = f"--variant plain --init {tmp_path / 'pooled/baseline-best.pt'}"
     runs["from-flat"] = f"--variant plain --init {tmp_path / 'flat'}"
-    widths = []
-    for name, more in runs.items():
-        train(data, tmp_path / name, f"{options} {more}")
-        widths.append(load_run(tmp_path / name).net(torch.zeros(1, 3, 32, 32)).shape[1])
-    assert widths == [640, 2560, 640, 2560]
+    assert [width(train_resnet_12(*run)) for run in runs.items()] == [40, 160, 40, 160]
+
+
+@pytest.mark.parametrize(("size", "pooled"), [(32, False), (32, True), (20, False)])
+def test_the_third_block_follows_the_usual_features(size, pooled):
+    net, usual = ResNet12(pooled=pooled, third_block=True).eval(), ResNet12(pooled=pooled).eval()
+    usual.load_state_dict(net.state_dict())
+    images = torch.randn(2, 3, size, size)
+    last, maps = usual(images), usual.layer3(usual.layer2(usual.layer1(images)))
+    squares = maps.unfold(2, 2, 2).unfold(3, 2, 2).mean((2, 3, 4, 5) if pooled else (4, 5))
+    third = 0.6 * last.norm(dim=1, keepdim=True) * normalize(squares.flatten(1))
+    assert_close(net(images), torch.cat([last, third], 1))
+
+
+def test_the_third_block_is_inherited_and_changes_no_baseline_weight(train_resnet_12, tmp_path):
+    on = train_resnet_12("on", "--variant baseline --third-block --centred")
+    off = train_resnet_12("off", "--variant baseline")
+    assert_close(on.net.unwrap().state_dict(), off.net.unwrap().state_dict(), rtol=0, atol=0)
+    start = f"--init {tmp_path / 'on'}"
+    with_mate = train_resnet_12("mate", start)
+    turned_off = train_resnet_12("turned-off", f"{start} --variant plain --no-third-block")
+    assert [width(run) for run in (on, off, with_mate, turned_off)] == [240, 160, 240, 160]
 
 
 def test_each_quarter_turn_is_a_class():
@@ -57,6 +90,7 @@ def test_rotations_train_and_resume(data, tmp_path):
     ("options", "cause"),
     [
         ("--pooled", "an option of resnet12"),
+        ("--third-block", "--third-block is an option of resnet12"),
         ("--rotations --recipe paper", "trains a baseline"),
         ("--rotations --init theirs.pth", "trains a baseline"),
         ("--centred --recipe paper", "has a baseline"),

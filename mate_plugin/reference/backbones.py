@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+# Of the last block's length. On CIFAR-FS's validation classes 0.5 to 0.7 do equally well.
+_THIRD_BLOCK_LENGTH = 0.6
+
 
 class Conv4(nn.Sequential):
     """Four blocks of 3×3 convolution, BatchNorm, ReLU and 2×2 max-pooling, flattened.
@@ -35,6 +38,8 @@ class ResNet12(nn.Module):
         dropblock_size: 2 for 32 px images and 5 for 84 px.
         drop_rate: Of the dropout after blocks 1 and 2, and of DropBlock after 3 and 4.
         pooled: Average over the positions, for 640 features at any size. MetaOptNet does not.
+        third_block: Append the third block's output, averaged over 2×2 squares and scaled to 0.6
+            of the other features' length. That gives half as many features again.
 
     Examples:
         >>> ResNet12()(torch.randn(2, 3, 32, 32)).shape
@@ -42,10 +47,14 @@ class ResNet12(nn.Module):
     """
 
     def __init__(
-        self, dropblock_size: int = 2, drop_rate: float = 0.1, pooled: bool = False
+        self,
+        dropblock_size: int = 2,
+        drop_rate: float = 0.1,
+        pooled: bool = False,
+        third_block: bool = False,
     ) -> None:
         super().__init__()
-        self.pooled = pooled
+        self.pooled, self.third_block = pooled, third_block
         self.layer1 = nn.Sequential(_Block(3, 64, nn.Dropout(drop_rate)))
         self.layer2 = nn.Sequential(_Block(64, 160, nn.Dropout(drop_rate)))
         self.layer3 = nn.Sequential(_Block(160, 320, DropBlock(dropblock_size, drop_rate)))
@@ -54,8 +63,17 @@ class ResNet12(nn.Module):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="leaky_relu")
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps = self.layer4(self.layer3(self.layer2(self.layer1(images))))
+    def forward(self, images: Tensor, *, last_block_only: bool = False) -> Tensor:
+        """The features. `last_block_only` leaves out what `third_block` appends."""
+        maps = self.layer3(self.layer2(self.layer1(images)))
+        last = self._as_features(self.layer4(maps))
+        if last_block_only or not self.third_block:
+            return last
+        direction = F.normalize(self._as_features(F.avg_pool2d(maps, 2)).float())
+        third = _THIRD_BLOCK_LENGTH * last.norm(dim=1, keepdim=True) * direction
+        return torch.cat([last, third.to(last.dtype)], 1)
+
+    def _as_features(self, maps: Tensor) -> Tensor:
         return maps.mean((2, 3)) if self.pooled else maps.flatten(1)
 
 

@@ -190,6 +190,7 @@ def _train_options(add: Callable[..., Any]) -> None:
     )
     switch = argparse.BooleanOptionalAction
     add("--pooled", action=switch, help="average ResNet-12's features over the positions")
+    add("--third-block", action=switch, help="the head also gets ResNet-12's third block")
     add("--centred", action=switch, help="the head gets features less their training mean")
     add("--rotations", action="store_true", help="in the baseline, each quarter turn is a class")
     add("--teacher", metavar="RUN", help="the baseline also imitates this finished one")

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .. import MATEModel, Task, wrap_backbone
 from ..heads import Head
 from . import zoo
+from .backbones import ResNet12
 from .data import Batch, Preprocess
 from .settings import HEADS, Settings, Variant
 
@@ -42,7 +43,8 @@ class BackboneWithHead(nn.Module):
     def add_classifier(self, example: Tensor, n_classes: int) -> None:
         """For training on whole classes."""
         with torch.no_grad():
-            features = self.net.eval()(example)
+            self.net.eval()
+            features = self._for_the_classifier(example)
         self.classifier = nn.Linear(features.shape[1], n_classes).to(example.device)
 
     def unadapted(self) -> Self:
@@ -92,7 +94,7 @@ class BackboneWithHead(nn.Module):
         return self.logits(query, support, labels), penalty
 
     def classify(self, images: Tensor) -> Tensor:
-        return cast(nn.Linear, self.classifier)(self._scaled(self.net(images)))
+        return cast(nn.Linear, self.classifier)(self._scaled(self._for_the_classifier(images)))
 
     def forward(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
         """For a `Batch` of episodes, or with a classifier for images and their labels.
@@ -121,6 +123,12 @@ class BackboneWithHead(nn.Module):
         # Smoothing keeps the best scale finite when every query is right.
         losses = [F.cross_entropy(f * logits, labels, label_smoothing=0.05) for f in factors]
         self.head.scale.mul_(factors[torch.stack(losses).argmin()])
+
+    def _for_the_classifier(self, images: Tensor) -> Tensor:
+        """`--third-block` is for the head alone, so the baseline trains as it does without."""
+        if isinstance(self.net, ResNet12):
+            return self.net(images, last_block_only=True)
+        return self.net(images)
 
     def _centred(self, features: Tensor) -> Tensor:
         if self.centre is None:

@@ -17,6 +17,7 @@ HEADS: dict[str, type[Head]] = {
 }
 RECIPES = ("fast", "paper")
 PRECISIONS = ("float32", "bfloat16", "float16")
+RESNET12_OPTIONS = ("pooled", "third_block")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Settings:
     lr: float | None = None
     adapter_lr: float | None = None
     pooled: bool | None = None  # None: as in the run that it starts from
+    third_block: bool | None = None  # likewise
     centred: bool | None = None  # likewise
     rotations: bool = False
     teacher: str | None = None
@@ -131,8 +133,10 @@ class Settings:
             and (self.steps or self.lr)
         ):
             raise ValueError("A given baseline is only scored. To train it, pass --baseline-steps.")
-        if self.pooled is not None and self.backbone != "resnet12":
-            raise ValueError(f"--pooled is an option of resnet12, and not of {self.backbone}.")
+        for option in RESNET12_OPTIONS:
+            if getattr(self, option) is not None and self.backbone != "resnet12":
+                flag = option.replace("_", "-")
+                raise ValueError(f"--{flag} is an option of resnet12, and not of {self.backbone}.")
         for option in ("rotations", "teacher"):
             if getattr(self, option) and not self.stages()[0].trains_a_classifier:
                 raise ValueError(

@@ -17,7 +17,7 @@ from ..data.prints import ClassPrints
 from ..memory import within_free_memory
 from ..network import BackboneWithHead, plain_network, preprocess_for, wrap_for_final_stage
 from ..scoring import score
-from ..settings import Settings, StagePlan
+from ..settings import RESNET12_OPTIONS, Settings, StagePlan
 from . import checkpoints, history
 from .folder import RunFolder
 from .splits import blaming, checksum, load_splits
@@ -120,9 +120,12 @@ def _blueprint(settings: Settings, theirs: Settings | None) -> dict[str, Any] | 
         return settings.blueprint or asdict(zoo.describe(settings.backbone))
     if settings.backbone != "resnet12":
         return None
-    pooled = bool(theirs and theirs.blueprint and theirs.blueprint["config"].get("pooled"))
-    pooled = pooled if settings.pooled is None else settings.pooled
-    return asdict(zoo.Blueprint("ours", {"name": "resnet12", "pooled": pooled}))
+    inherited = theirs.blueprint["config"] if theirs and theirs.blueprint else {}
+    config: dict[str, Any] = {"name": "resnet12"}
+    for option in RESNET12_OPTIONS:
+        chosen = getattr(settings, option)
+        config[option] = inherited.get(option, False) if chosen is None else chosen
+    return asdict(zoo.Blueprint("ours", config))
 
 
 def _default_size(settings: Settings) -> int:

@@ -43,7 +43,8 @@ def build(blueprint: Blueprint, size: int, weights: str | None = None) -> nn.Mod
             )
         if blueprint.config["name"] == "conv4":
             return Conv4().eval()
-        return ResNet12(2 if size <= 32 else 5, pooled=blueprint.config.get("pooled", False)).eval()
+        options = {key: value for key, value in blueprint.config.items() if key != "name"}
+        return ResNet12(2 if size <= 32 else 5, **options).eval()
     if blueprint.library == "timm":
         source = "local-dir:" if Path(weights or "").is_dir() else "hf-hub:"
         weights = source + weights if weights and is_a_repository(weights) else weights
