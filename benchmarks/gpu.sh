@@ -30,7 +30,7 @@ train --out "$out/paper-plain" --recipe paper --variant plain --init "$out/paper
 once paper-val -m mate_plugin compare "$out"/paper{-plain,,:other-task} --split val
 
 for seed in 0 1 2; do
-    options=(--variant baseline --centred --seed "$seed")
+    options=(--variant baseline --centred --third-block --seed "$seed")
     train --out "$out/upright-$seed" "${options[@]}"
     train --out "$out/rotations-$seed" "${options[@]}" --rotations
     train --out "$out/longer-$seed" "${options[@]}" --rotations --baseline-steps 36000

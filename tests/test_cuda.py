@@ -148,3 +148,10 @@ def test_refinement_equals_the_cpus(chunk_size):
 def test_training(data, tmp_path, precision):
     main(f"train --data {data} --out {tmp_path} --steps 30 --precision {precision}".split())
     assert RunFolder(tmp_path).metrics()[-1]["val_accuracy"] > 30
+
+
+def test_training_with_the_options_beyond_the_recipes(data, tmp_path):
+    options = f"train --data {data} --steps 30 --rotations --centred --third-block".split()
+    main([*options, "--variant", "baseline", "--out", str(tmp_path / "teacher")])
+    main([*options, "--teacher", str(tmp_path / "teacher"), "--out", str(tmp_path / "student")])
+    assert RunFolder(tmp_path / "student").metrics()[-1]["val_accuracy"] > 30
