@@ -220,6 +220,11 @@ def test_resnet_12_features():
     assert sizes == [2560, 16000]
 
 
+@pytest.mark.parametrize(("option", "width"), [("pooled", 640), ("third_block", 3840)])
+def test_resnet_12_features_with_an_option(option, width):
+    assert ResNet12(**{option: True})(torch.randn(2, 3, 32, 32)).shape == (2, width)
+
+
 def test_dropblock_drops_squares_at_a_rising_rate():
     drop, ones = DropBlock(3, 0.1, ramp_calls=2), torch.ones(64, 64, 10, 10)
     dropped = [(drop(ones) == 0).float().mean().item() for _ in range(3)]
